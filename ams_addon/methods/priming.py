@@ -1,0 +1,21 @@
+"""A first estimate of BatchNorm's statistics, for networks whose running averages move slowly."""
+
+import torch
+from torch.optim.swa_utils import update_bn
+
+from ams_addon.training import Batch, Part
+
+
+class BatchNormPriming(Part, key="priming"):
+    """Starts the running statistics at those of the first batch, as the generated-data recipes do."""
+
+    _due = False
+
+    def begin_epoch(self) -> None:
+        self._due = self.step.epoch == 1
+
+    @torch.no_grad()
+    def prepare(self, batch: Batch) -> None:
+        if self._due:
+            update_bn([batch.x], self.step.model)
+            self._due = False

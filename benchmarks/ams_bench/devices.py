@@ -1,0 +1,16 @@
+"""Picks this process's device, and joins the other processes under `torchrun`."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+
+def start_device() -> torch.device:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
