@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ams_addon.isolation import eval_mode, preserved_buffers, set_mode
 from ams_addon.outputs import select_logits
 from ams_addon.snapshot import frozen_copy, halve, lay_out, tensors_of
+from ams_addon.training.frozen_norm import lighten_batchnorm
 
 AttackMode = Literal["eval", "batch", "train"]
 
@@ -76,6 +77,7 @@ class Engine:
     def _refreshed_twin(self, mode: AttackMode) -> nn.Module:
         if self._twin is None:
             self._twin = frozen_copy(self.model)
+            lighten_batchnorm(self._twin)
             if self.bf16:
                 halve(self._twin, torch.bfloat16)
         copy_tensors(tensors_of(self._twin), tensors_of(self.model))

@@ -98,9 +98,9 @@ def build_objective(config: Config, pseudo_labels: Tensor | None) -> Objective:
     if config.method == "simclr":
         return SimCLR(**options)
     if pseudo_labels is not None:
-        return AdvCL(config.pgd, pseudo_labels, **options)
+        return AdvCL(config.build_attack(), pseudo_labels, **options)
     kind: Any = OBJECTIVES[config.method]
-    return kind(config.pgd, attack_mode=config.attack.mode, **options)
+    return kind(config.build_attack(), attack_mode=config.attack.mode, **options)
 
 
 def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:

@@ -117,8 +117,7 @@ class Config(Section):
     def threat(self) -> ThreatModel:
         return ThreatModel(self.norm, self.eps)
 
-    @property
-    def pgd(self) -> PGD:
+    def build_attack(self) -> PGD:
         return PGD(self.threat, self.attack.steps, self.attack.step_size, self.attack.start)
 
     @property
@@ -162,7 +161,8 @@ def make_config(settings: Settings) -> Config:
         raise unknown("augmentation", config.augment, AUGMENTATIONS)
     if config.model is not None:
         ModelSpec(config.model)
-    _ = config.pgd, Schedule(**dict(config.schedule))
+    config.build_attack()
+    Schedule(**dict(config.schedule))
     parts = {part.key for part in config.parts()}
     if "ams" in parts and (method == "simclr" or config.attack.steps == 0):
         raise ValueError("AMS distils on adversarial examples, and this recipe makes none.")
