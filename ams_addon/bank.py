@@ -15,6 +15,10 @@ from ams_addon.outputs import Selector, select_logits
 STATE_VERSION = 1
 
 
+def _call(teacher: nn.Module, x: Tensor) -> Any:
+    return teacher(x)
+
+
 class StageTeacherBank:
     """Keeps a frozen snapshot of `model` from the end of every stage of `interval` epochs.
 
@@ -52,7 +56,7 @@ class StageTeacherBank:
         self.dtype, self.offload, self.factory, self.select = dtype, offload, factory, select
         self.epoch = 0
         self.teachers: dict[int, nn.Module] = {}  # by the epoch at whose end each was taken
-        self.call: Callable[[nn.Module, Tensor], Any] = lambda teacher, x: teacher(x)  # a trainer may compile this
+        self.call: Callable[[nn.Module, Tensor], Any] = _call  # a trainer may compile this
         self._proven: set[int] = set()
         self._observer_hooks: set[int] | None = None
         self._output_shape: torch.Size | None = None
@@ -143,7 +147,7 @@ class StageTeacherBank:
 
     def _prove(self, teacher: nn.Module, x: Tensor) -> None:
         def run(batch: Tensor) -> Tensor:
-            return self._run(teacher, batch, lambda module, inputs: module(inputs))
+            return self._run(teacher, batch, _call)
 
         self._drop_observers(teacher)
         if self.dtype is not None:

@@ -102,7 +102,8 @@ class AMS:
         return f"AMS(weight={self.weight}, interval={bank.interval}, epoch={bank.epoch}, teachers={len(bank)})"
 
     def __del__(self) -> None:
-        if 1 < self._steps < LONG_EPOCH_STEPS and self.bank.epoch == 0:
+        # Inside a teacher, a copy of this object has no bank.
+        if 1 < self._steps < LONG_EPOCH_STEPS and getattr(self.bank, "epoch", None) == 0:
             warnings.warn(_FORGOTTEN.format(self._steps), stacklevel=2)
 
     def _watch(self, student: Tensor) -> None:

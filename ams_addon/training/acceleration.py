@@ -110,5 +110,6 @@ class Acceleration:
             with engine.frozen() as frozen:
                 losses = _losses(frozen(point))
                 torch.autograd.grad(losses.sum(), point)
-            engine(x).sum().backward()
+            if any(parameter.requires_grad for parameter in copy.parameters()):
+                engine(x).sum().backward()
         return losses.detach()[:4]

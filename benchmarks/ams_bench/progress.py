@@ -2,8 +2,9 @@
 
 import datetime
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import Progress, TextColumn
@@ -23,27 +24,29 @@ def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
+class Update(Protocol):
+    def __call__(self, done: int, total: int, phase: str = "") -> None: ...
+
+
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields `update(done, total)`. The first call marks the start, so resumed work is not counted as speed."""
+def progress(title: str) -> Iterator[Update]:
+    """Each phase is timed from its first update, so that resumed work is not counted as speed."""
     columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
-    live = console.is_terminal and ranks.rank() == 0
-    first: tuple[int, float] | None = None
-    last_line = time.monotonic()
+    bar, live = Progress(*columns, console=console, transient=True), console.is_terminal and ranks.rank() == 0
+    task, last_line = bar.add_task(title, total=None), time.monotonic()
+    starts: dict[str, tuple[int, float]] = {}
 
-    def update(done: int, total: int) -> None:
-        nonlocal first, last_line
-        now = time.monotonic()
-        first = first or (done, now)
-        bar.update(task, completed=done, total=total)
-        if not live and now - last_line > _SECONDS_BETWEEN_LINES and first[0] < done < total:
+    def update(done: int, total: int, phase: str = "") -> None:
+        nonlocal last_line
+        now, label = time.monotonic(), f"{title} {phase}".strip()
+        if phase not in starts:
+            starts[phase] = (done, now)
+            bar.reset(task, completed=done, total=total, description=label)
+        bar.update(task, completed=done)
+        first, started = starts[phase]
+        if not live and now - last_line > _SECONDS_BETWEEN_LINES and first < done < total:
             last_line = now
-            say(f"{title}: {done / total:.0%}, {duration((now - first[1]) * (total - done) / (done - first[0]))} left")
+            say(f"{label}: {done / total:.0%}, {duration((now - started) * (total - done) / (done - first))} left")
 
-    bar = Progress(*columns, console=console, transient=True)
-    task = bar.add_task(title, total=None)
-    if not live:
-        yield update
-        return
-    with bar:
+    with bar if live else nullcontext():
         yield update

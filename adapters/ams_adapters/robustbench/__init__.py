@@ -1,0 +1,17 @@
+"""Evaluation on RobustBench's protocol, and the way to its zoo and its leaderboards."""
+
+from ams_adapters.robustbench.evaluation import evaluate, radius_curve, steps_curve
+from ams_adapters.robustbench.protocols import evaluate_corruptions, imagenet_test_set
+from ams_adapters.robustbench.release import import_robustbench, load_zoo_model
+from ams_adapters.robustbench.result import Evaluation
+
+__all__ = [
+    "Evaluation",
+    "evaluate",
+    "evaluate_corruptions",
+    "imagenet_test_set",
+    "import_robustbench",
+    "load_zoo_model",
+    "radius_curve",
+    "steps_curve",
+]

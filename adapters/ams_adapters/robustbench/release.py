@@ -1,0 +1,71 @@
+"""Makes RobustBench's PyPI release usable. It depends on `pyautoattack` but imports `autoattack`."""
+
+import importlib
+import importlib.util
+import pickle
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ams_adapters.extras import needs_extra
+from ams_adapters.suggest import unknown
+
+OVERWRITTEN_CURE = "pip install --force-reinstall --no-deps robustbench==1.1.1"
+
+
+class _OriginalInterface:
+    """pyautoattack behind the calls that RobustBench makes to the original package."""
+
+    def __init__(self, model: nn.Module, *, log_path: object = None, **options: Any) -> None:
+        self._suite = importlib.import_module("pyautoattack").AutoAttack(model, **options)
+
+    def run_standard_evaluation(self, x: Tensor, y: Tensor, bs: int = 250, state_path: object = None) -> Tensor:
+        if state_path is not None:
+            raise ValueError("aa_state_path is broken in this release. Use evaluate(..., resume_from=) instead.")
+        return self._suite.run_standard_evaluation(x, y, batch_size=bs)[0]
+
+
+def package_folder() -> Path:
+    spec = importlib.util.find_spec("robustbench")
+    if spec is None or not spec.submodule_search_locations:
+        with needs_extra("robustbench"):
+            raise ModuleNotFoundError(name="robustbench")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def is_overwritten() -> bool:
+    """torchattacks ships an old, partial `robustbench` package under the same name."""
+    start = package_folder() / "__init__.py"
+    return not start.exists() or "\nfrom .eval import benchmark" not in start.read_text()
+
+
+def import_robustbench() -> ModuleType:
+    """The real `robustbench` package, with a working `benchmark()` and `load_model()`."""
+    if is_overwritten():
+        raise ImportError(f"The robustbench package here is torchattacks' partial copy. Run: {OVERWRITTEN_CURE}")
+    with needs_extra("robustbench"):
+        if "autoattack" not in sys.modules and importlib.util.find_spec("autoattack") is None:
+            alias = ModuleType("autoattack")
+            vars(alias)["AutoAttack"] = _OriginalInterface
+            sys.modules.update({"autoattack": alias, "autoattack.state": importlib.import_module("pyautoattack.state")})
+        return importlib.import_module("robustbench")
+
+
+def load_zoo_model(name: str, dataset: str = "cifar10", norm: str = "Linf", folder: str | Path = "models") -> nn.Module:
+    """A zoo model. Its weights are `folder/DATASET/NORM/NAME.pt`, which RobustBench downloads if they are absent."""
+    robustbench = import_robustbench()
+    zoo = {
+        (data.value, threat.value): models
+        for data, threats in importlib.import_module("robustbench.model_zoo").model_dicts.items()
+        for threat, models in threats.items()
+    }
+    if name not in (names := zoo.get((dataset, norm), ())):
+        raise unknown(f"{dataset} {norm} zoo model", name, names)
+    try:
+        return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
+    except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        path = Path(folder, dataset, norm, f"{name}.pt")
+        raise ValueError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error

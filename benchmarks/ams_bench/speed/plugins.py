@@ -1,0 +1,49 @@
+"""AMS inside other people's loops."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from ams_addon import AMS
+from ams_bench.speed import peers
+from ams_bench.speed.race import Comparison, Workload, race
+
+
+def _teach(ams: AMS, teachers: int) -> None:
+    for _ in range(teachers):
+        ams.end_epoch()
+    ams.bank.interval = 10**9
+
+
+def art_trainers(workload: Workload) -> Iterator[Comparison]:
+    from ams_adapters.art import with_ams
+
+    trainers: dict[str, Any] = {"stock": peers.art_trainer(workload, trades=True)}
+    for name, fast in (("ART's TRADES with four teachers", False), ("the same with fast=True", True)):
+        trainers[name] = with_ams(peers.art_trainer(workload, trades=True), interval=1, fast=fast)
+        _teach(trainers[name].ams, 4)
+    timings = race("art", {name: peers.art_steps(trainer, workload) for name, trainer in trainers.items()}, workload)
+    for name in list(trainers)[1:]:
+        yield Comparison(name, timings[name], "stock ART without AMS", timings["stock"])
+
+
+def teacher_loss(workload: Workload) -> Iterator[Comparison]:
+    model = workload.network()
+    x, y = (tensor.to(workload.device) for tensor in workload.data())
+    logits = torch.randn(len(x), 10, device=workload.device, requires_grad=True)
+    ams, copies = AMS(model, interval=1, dtype=torch.bfloat16), [copy.deepcopy(model).eval() for _ in range(9)]
+    _teach(ams, 9)
+
+    def plain_loop() -> torch.Tensor:
+        with torch.no_grad():
+            targets = torch.stack([teacher(x).softmax(1) for teacher in copies])
+        weights = targets[:, torch.arange(len(y), device=y.device), y]
+        divergences = F.kl_div(logits.log_softmax(1).expand_as(targets), targets, reduction="none").sum(2)
+        return (divergences * weights / weights.sum(0)).sum(0).mean()
+
+    contenders = {"ours": workload.repeated(lambda: ams.loss(x, logits, y)), "plain": workload.repeated(plain_loop)}
+    timings = race("teachers", contenders, workload)
+    yield Comparison("ams.loss, nine bf16 teachers", timings["ours"], "a float32 loop over copies", timings["plain"])
