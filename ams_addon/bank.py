@@ -75,7 +75,9 @@ class StageTeacherBank:
         """Count an epoch, and take a snapshot if it ends a stage. Call it on every rank."""
         if (self.epoch + 1) % self.interval == 0:
             teacher = self._copy(synchronise=True)
-            if not all(parameter.isfinite().all() for parameter in teacher.parameters()):
+            # Attention masks hold -inf on purpose, so buffers are checked only for NaN.
+            finite = all(parameter.isfinite().all() for parameter in teacher.parameters())
+            if not finite or any(buffer.isnan().any() for buffer in teacher.buffers()):
                 raise FloatingPointError(f"The model holds NaN or inf after epoch {self.epoch + 1}; it cannot teach.")
             self._keep({**self.teachers, self.epoch + 1: teacher})
         self.epoch += 1

@@ -15,7 +15,7 @@ LONG_EPOCH_STEPS = 2000
 _FORGOTTEN = "ams.loss() ran {} times and ams.end_epoch() never. Call it after each epoch, or no teacher will join."
 
 
-def default_interval(epochs: int, stages: int = 10) -> int:
+def default_interval(epochs: int, stages: float = 10) -> int:
     """The interval that splits a run into `stages` stages: the paper's 20 at 200 epochs."""
     return max(1, round(epochs / stages))
 

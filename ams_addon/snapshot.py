@@ -116,11 +116,12 @@ def same_output(first: Tensor, second: Tensor) -> bool:
 @contextmanager
 def _poisoned(student: nn.Module, fill: bool = True) -> Iterator[None]:
     """Fill the student with NaN for a moment. Going through `.data` keeps a pending backward pass valid."""
-    tensors = [t.data for t in tensors_of(student) if t.is_floating_point() and 0 not in t.stride()]
+    tensors = [t.data for t in tensors_of(student) if 0 not in t.stride()]
     saved = [tensor.clone() for tensor in tensors]
     try:
-        for tensor in tensors if fill else ():
-            tensor.fill_(torch.nan)
+        for tensor in tensors:
+            if fill and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
         yield
     finally:
         for tensor, value in zip(tensors, saved, strict=True):

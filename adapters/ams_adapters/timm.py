@@ -11,6 +11,7 @@ from ams_adapters.suggest import unknown
 
 with needs_extra("timm"):
     import timm
+    from timm.models import get_pretrained_cfg, is_model_in_modules
 
 _LARGEST_SMALL_IMAGE = 96
 _PATCH_TRANSFORMERS = ["vision_transformer", "deit"]
@@ -68,20 +69,23 @@ def create_model(
     spared_stride = (4 if image_size <= 48 else 2) if small else 1
     options: dict[str, Any] = {}
     resize = None
-    if timm.is_model_in_modules(name, _PATCH_TRANSFORMERS):
-        options, spared_stride = {"img_size": image_size} | ({"patch_size": max(image_size // 8, 1)} if small else {}), 1
-    elif timm.is_model_in_modules(name, ["swin_transformer"]):
+    if is_model_in_modules(name, _PATCH_TRANSFORMERS):
+        options, spared_stride = (
+            {"img_size": image_size} | ({"patch_size": max(image_size // 8, 1)} if small else {}),
+            1,
+        )
+    elif is_model_in_modules(name, ["swin_transformer"]):
         tiling = {"patch_size": max(image_size // 16, 1), "window_size": 4} if small else {}
         options, spared_stride = {"img_size": image_size} | tiling, 1
-    elif timm.is_model_in_modules(name, ["levit"]):
+    elif is_model_in_modules(name, ["levit"]):
         # Its attention biases are tied to the 14×14 token grid of 224 pixels.
         resize = 224 // spared_stride
-    elif (config := timm.get_pretrained_cfg(name)) is not None and config.fixed_input_size:
+    elif (config := get_pretrained_cfg(name)) is not None and config.fixed_input_size:
         resize, spared_stride = config.input_size[-1], 1
 
     net = timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **(options | timm_options))
     _spare_stride(net, spared_stride, pretrained)
-    if small and timm.is_model_in_modules(name, ["vgg"]):  # its first dense layer expects a 7×7 map
+    if small and is_model_in_modules(name, ["vgg"]):  # its first dense layer expects a 7×7 map
         net.pre_logits.input_kernel_size = side = max(image_size // 32, 1)
         _resample(net.pre_logits.fc1, side, pretrained)
     return TimmClassifier(net, resize, timm_options.get("in_chans", 3))

@@ -49,7 +49,9 @@ def margin_search(
     for targets in ranked[:, :_TARGETS].T:
         images = unbroken.nonzero()[:, 0]
         points = x[images]
-        opening.append((images, targets[images], points, push(quick, images, targets[images], points, _OPENING_STEPS, 1)))
+        opening.append(
+            (images, targets[images], points, push(quick, images, targets[images], points, _OPENING_STEPS, 1))
+        )
     images, targets, points, scores = (torch.cat(field) for field in zip(*opening, strict=True))
 
     for model, (share, steps, size) in [*((quick, each) for each in _ROUNDS), (exact, _FLOAT32_ROUND)]:

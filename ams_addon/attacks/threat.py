@@ -85,10 +85,10 @@ class ThreatModel:
         return (self.size(x_adv - x) <= self.eps + slack) & in_bounds.reshape(len(x), -1).all(1)
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
-        delta = x_adv - x
         if self.norm == "Linf":
-            delta = delta.clamp(-self.eps, self.eps)
+            delta = (x_adv - x).clamp(-self.eps, self.eps)
         else:
+            delta = x_adv.clamp(*self.bounds) - x  # first, so that none of the radius is spent outside the bounds
             length = _per_sample(self.size(delta), x)
             delta = torch.where(length > self.eps, delta * (self.eps / length), delta)
         return (x + delta).clamp(*self.bounds)

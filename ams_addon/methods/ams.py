@@ -25,7 +25,7 @@ class AMSPart(Part, key="ams"):
 
     weight: float = 0.5
     interval: int | None = None
-    stages: int = 10
+    stages: float = 10
     reweight: bool = True
     temperature: float = 1.0
     max_teachers: int | None = None

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from ams_addon.training import ranks
 from ams_addon.training.augment import Augmentation
 
 logger = logging.getLogger("ams")
-Job, Loaded = TypeVar("Job"), TypeVar("Loaded")
 _READ_AHEAD = 4
 
 
@@ -116,9 +115,9 @@ def seeded_permutation(count: int, *key: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(key).permutation(count))
 
 
-def prefetched(load: Callable[[Job], Loaded], jobs: Iterable[Job]) -> Iterator[Loaded]:
+def _prefetched(load: Callable[[Tensor], Batch], jobs: Iterable[Tensor]) -> Iterator[Batch]:
     with ThreadPoolExecutor(max_workers=1) as reader:
-        pending: deque[Future[Loaded]] = deque()
+        pending: deque[Future[Batch]] = deque()
         for job in jobs:
             pending.append(reader.submit(load, job))
             if len(pending) > _READ_AHEAD:
@@ -134,7 +133,7 @@ def read_batches(
     if pool.resident:
         loaded: Iterable[Batch] = map(pool.take, torch.cat(indices).to(device).split([len(rows) for rows in indices]))
     else:
-        loaded = prefetched(pool.take, indices)
+        loaded = _prefetched(pool.take, indices)
     for batch in loaded:
         batch = batch.map(lambda tensor: tensor.to(device, non_blocking=True))
         x = as_floats(batch.x)

@@ -69,7 +69,9 @@ class MixedBatches:
         generated_rows = torch.from_numpy(draws)[:, (rank - self.real_count) % world :: world]
         for first, second in zip(
             read_batches(self.real, list(real_rows), device, self.augment),
-            read_batches(self.generated, list(generated_rows), device, self.augment if self.augment_generated else None),
+            read_batches(
+                self.generated, list(generated_rows), device, self.augment if self.augment_generated else None
+            ),
             strict=True,
         ):
             yield Batch(torch.cat([first.x, second.x]), torch.cat([first.labels, second.labels]))

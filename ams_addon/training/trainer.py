@@ -166,7 +166,7 @@ class Trainer:
             on_step()
         self._check(sums["loss"] + 0 * sum(parameter.detach().sum() for parameter in step.parameters), stop=False)
         images = int(ranks.total(torch.tensor(images, device=step.device)))
-        record = {"epoch": epoch, "teachers": 0, "lr": float(step.optimizer.param_groups[0]["lr"])}
+        record: dict[str, Any] = {"epoch": epoch, "teachers": 0, "lr": float(step.optimizer.param_groups[0]["lr"])}
         record |= {name: (ranks.total(value) / images).tolist() for name, value in sums.items()}
         for part in step.parts:
             record |= part.report()

@@ -111,7 +111,11 @@ def evaluate(
     protocol = Protocol(_words(attacks), checkpoints, images, norm, eps, data, surrogate, curves, seed, batch_size)
     foreign = Foreign(dataset, model, normalise, preprocessing)
     with _resumable():
-        tables = [score_corruptions(target, corruptions, protocol, foreign)] if corruptions else score(target, protocol, foreign)
+        tables = (
+            [score_corruptions(target, corruptions, protocol, foreign)]
+            if corruptions
+            else score(target, protocol, foreign)
+        )
     say("\n\n".join(table.plain() for table in tables))
     if out:
         tables[0].save(out)
@@ -186,7 +190,9 @@ def reproduce(
         print(listing().plain())
         return
     with _resumable():
-        failures = reproduce(name, out, Scale(assignments or [], images, fast), data or [], generated or [], only, estimate)
+        failures = reproduce(
+            name, out, Scale(assignments or [], images, fast), data or [], generated or [], only, estimate
+        )
     if failures:
         sys.exit(f"error: {failures} row(s) could not run; see above.")
 

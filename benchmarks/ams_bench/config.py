@@ -150,7 +150,7 @@ def make_config(settings: Settings) -> Config:
         raise unknown("method", method, OBJECTIVES)
     unused = dict.fromkeys(OBJECTIVES.keys() - {method})
     try:
-        config = _FullConfig(**{str(k): v for k, v in settings.items()} | unused | {method: settings.get(method) or {}})
+        config = _FullConfig.model_validate(settings | unused | {method: settings.get(method) or {}})
     except ValidationError as errors:
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
@@ -171,7 +171,7 @@ def make_config(settings: Settings) -> Config:
     return config
 
 
-def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def _keys(section: Any, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):

@@ -40,11 +40,20 @@ def faults() -> Iterator[tuple[str, str]]:
     if art and art.release[:2] != (1, 20):
         yield f"ART {art} is not supported.", 'pip install "adversarial-robustness-toolbox>=1.20,<1.21"'
     if attacks and attacks < Version("3.5.1"):
-        yield f"pip backed off to torchattacks {attacks}, over a pin on requests.", "pip install --no-deps torchattacks==3.5.1"
+        yield (
+            f"pip backed off to torchattacks {attacks}, over a pin on requests.",
+            "pip install --no-deps torchattacks==3.5.1",
+        )
     if attacks and requests and requests < Version("2.26"):
-        yield f"torchattacks, which never imports requests, downgraded it to {requests}.", "pip install --upgrade requests"
+        yield (
+            f"torchattacks, which never imports requests, downgraded it to {requests}.",
+            "pip install --upgrade requests",
+        )
     if timm and hub and timm < Version("1.0.21") and hub.major >= 2:
-        yield f"timm {timm} cannot load pretrained weights with huggingface_hub {hub}.", 'pip install "huggingface_hub<2"'
+        yield (
+            f"timm {timm} cannot load pretrained weights with huggingface_hub {hub}.",
+            'pip install "huggingface_hub<2"',
+        )
     if _version("robustbench"):
         if importlib.util.find_spec("robustbench") is None or is_overwritten():
             yield "Installing or removing torchattacks has overwritten the robustbench package.", OVERWRITTEN_CURE

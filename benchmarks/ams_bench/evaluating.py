@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ams_adapters.networks import ModelSpec
-from ams_adapters.robustbench import evaluate, imagenet_test_set, radius_curve, steps_curve
-from ams_adapters.robustbench.subject import is_zoo_name, load_source
+from ams_adapters.robustbench import evaluate, radius_curve, steps_curve
 from ams_adapters.robustbench.suite import check_name
 from ams_adapters.suggest import unknown
-from ams_adapters.weights import load_model, read_weights
+from ams_adapters.weights import load_model
 from ams_addon.attacks.threat import parse_norm
 from ams_addon.training import ranks
 from ams_bench.data import Dataset, load_dataset
-from ams_bench.data.cache import cache_folder
 from ams_bench.devices import start_device
-from ams_bench.leaderboard import CIFAR10_TEST_FINGERPRINT, STANDARD_RADII
+from ams_bench.leaderboard import CIFAR10_TEST_FINGERPRINT
 from ams_bench.progress import progress
 from ams_bench.results import StoredResult, file_digest
 from ams_bench.runs import Run
@@ -61,7 +58,9 @@ def evaluate_run(run: Run, protocol: Protocol, dataset: Dataset | None = None) -
     results = []
     for checkpoint, model in models.items():
         test_set, cache = dataset.test_set(protocol.images), run.folder / "evaluations" / "chunks"
-        result = measure(f"{run.name} ({checkpoint})", model, test_set, whole_test_set(dataset, test_set), norm, eps, protocol, cache)
+        result = measure(
+            f"{run.name} ({checkpoint})", model, test_set, whole_test_set(dataset, test_set), norm, eps, protocol, cache
+        )
         result.checkpoint, result.weights = checkpoint, file_digest(paths[checkpoint])
         if ranks.rank() == 0:
             result.add_to(run)
@@ -104,7 +103,7 @@ def measure(
         if protocol.curves:
             rows = np.unique(np.linspace(0, evaluation.images - 1, _CURVE_IMAGES).astype(int))
             sample, radii = (test_set[0][rows], test_set[1][rows]), [k * evaluation.eps for k in _CURVE_RADII]
-            curves = {
+            curves: dict[str, dict[Any, float]] = {
                 "radius": radius_curve(model, sample, norm, [r for r in radii if norm == "L2" or r < 0.5], **options),
                 "steps": steps_curve(model, sample, norm, evaluation.eps, _CURVE_STEPS, **options),
             }

@@ -32,7 +32,9 @@ def load_model():
 def export(run: Run, out: Path, name: str, checkpoint: str, citation: dict[str, str]) -> Path:
     """Writes `model_info/DATA/NORM/NAME.json` and the package `NAME/`. Returns the JSON's path."""
     if not re.fullmatch(r"[A-Z][A-Za-z]*\d{4}\w*", name, re.ASCII):
-        raise ValueError(f"RobustBench names an entry <Author><Year><FirstWordOfTitle>, as in Doe2027Stage, not {name!r}.")
+        raise ValueError(
+            f"RobustBench names an entry <Author><Year><FirstWordOfTitle>, as in Doe2027Stage, not {name!r}."
+        )
     results = [result for result in stored_results(run) if result.checkpoint == checkpoint]
     if not results:
         raise ValueError(f"The {checkpoint} checkpoint of {run.name} has no evaluation. Run: ams eval {run.folder}")

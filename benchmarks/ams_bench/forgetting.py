@@ -61,6 +61,8 @@ def sequential_accuracy(
         ).fit()
         with torch.no_grad():
             model.eval()
-            guesses = [torch.cat([model(c.to(device)).argmax(1).cpu() for c in x.split(256)]) for x, _ in sets[: stage + 1]]
+            guesses = [
+                torch.cat([model(c.to(device)).argmax(1).cpu() for c in x.split(256)]) for x, _ in sets[: stage + 1]
+            ]
         matrix.append([(guess == y).float().mean().item() for guess, (_, y) in zip(guesses, sets, strict=False)])
     return matrix

@@ -40,12 +40,15 @@ class StoredResult:
         path = run.folder / "evaluations" / f"{self.checkpoint}-{digest(self.setting, self.evaluation.seed)}.json"
         merged = StoredResult(**vars(self))
         if path.exists() and (earlier := StoredResult.read(path)).weights == self.weights:
-            merged.evaluation, merged.curves = self.evaluation.added_to(earlier.evaluation), earlier.curves | self.curves
+            merged.evaluation, merged.curves = (
+                self.evaluation.added_to(earlier.evaluation),
+                earlier.curves | self.curves,
+            )
         merged.write(path)
 
 
 def stored_results(run: Run) -> list[StoredResult]:
-    """Those that describe the run's present weights, the most telling first: its own radius, most images, most attacks."""
+    """Those of the run's present weights, the most telling first: its own radius, most images, most attacks."""
     current = {path.stem: file_digest(path) for path in run.folder.glob("*.safetensors")}
     found = [StoredResult.read(path) for path in sorted(run.folder.glob("evaluations/[!.]*.json"))]
 

@@ -21,7 +21,9 @@ from ams_bench.training import train
 MAX_CELLS = 10_000
 _WARM_COSINE = {"schedule": {"kind": "cosine", "warmup": 0.1, "per_step": True}, "clipping": {}}
 # Without BatchNorm, the paper's SGD at 0.1 leaves most networks at chance.
-_WITHOUT_BATCHNORM = {"optimizer": {"name": "adamw", "lr": 5e-4, "weight_decay": 0.05, "decay_norms": False}} | _WARM_COSINE
+_WITHOUT_BATCHNORM = {
+    "optimizer": {"name": "adamw", "lr": 5e-4, "weight_decay": 0.05, "decay_norms": False}
+} | _WARM_COSINE
 
 
 @dataclass

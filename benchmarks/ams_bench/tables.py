@@ -35,7 +35,7 @@ class Table:
                 return escape(printable(cell))
             return "" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell)
 
-        return [[text(cell) for cell in row] for row in (self.header, *self.rows)]
+        return [[text(cell) for cell in self.header], *([text(cell) for cell in row] for row in self.rows)]
 
     def plain(self) -> str:
         lines = self.formatted()
@@ -55,7 +55,9 @@ class Table:
         return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *rows))
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(line) + r" \\" for line in self.formatted(lambda t: t.translate(str.maketrans(_LATEX))))
+        header, *rows = (
+            " & ".join(line) + r" \\" for line in self.formatted(lambda t: t.translate(str.maketrans(_LATEX)))
+        )
         opening = r"\begin{tabular}{" + "l" * len(self.header) + "}"
         return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
 

@@ -3,6 +3,7 @@
 import itertools
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def train(config: Config, folder: Path, dataset: Dataset | None = None) -> Run:
         if config.method == "advcl" and stored.exists():
             pseudo_labels = load_tensors(stored)
         elif config.method == "advcl":
-            pseudo_labels = make_pseudo_labels(config, dataset, split.train, device, lambda *job: train(*job, dataset))
+            pseudo_labels = make_pseudo_labels(config, dataset, split.train, device, partial(train, dataset=dataset))
         trainer, spec = build_trainer(config, dataset, split, device, folder, pseudo_labels)
         if writes:
             run.begin(config, _record(config, dataset, split, trainer, spec))

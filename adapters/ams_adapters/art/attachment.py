@@ -138,4 +138,4 @@ class _Attachment:
 
     def _tap(self, model: nn.Module) -> Tap:
         trains_in_eval = self.host.is_fbf or not self.host.attacks_within_step
-        return Tap(model, self._fast and partial(self._fast.run, model), trains_in_eval)
+        return Tap(model, partial(self._fast.run, model) if self._fast else None, trains_in_eval)

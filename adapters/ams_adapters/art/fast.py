@@ -76,7 +76,9 @@ class FastPath:
             self._engines[model] = self._acceleration.engine(model, len(x))
         return self._engines[model]
 
-    def _generate(self, attack: Any, stock: Callable[..., np.ndarray], x: np.ndarray, y: Any = None, **more: Any) -> Any:
+    def _generate(
+        self, attack: Any, stock: Callable[..., np.ndarray], x: np.ndarray, y: Any = None, **more: Any
+    ) -> Any:
         if reason := "masks" if more or y is None else uncovered(attack, self.classifier):
             self._announce(reason)
             return stock(x, y=y, **more)
@@ -86,7 +88,7 @@ class FastPath:
         # Read on every call, because OAAT changes them as it goes.
         self._pgd = PGD(threat, pgd.max_iter, float(pgd.eps_step), "uniform" if pgd.num_random_init else "clean")
         labels = classifier.reduce_labels(check_and_transform_label_format(y, nb_classes=classifier.nb_classes))
-        batch = Batch(*(torch.as_tensor(array, device=classifier.device) for array in (x.astype(np.float32), labels)))
+        batch = Batch(torch.from_numpy(x.astype(np.float32)), torch.from_numpy(labels)).map(lambda tensor: tensor.to(classifier.device))
         if not self._engines:
             self._engine(self.model, self._preprocess(batch.x))
         if self._replayed and len(x) == self.batch_size:

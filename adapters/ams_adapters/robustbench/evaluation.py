@@ -166,7 +166,9 @@ class _Session:
         x, y = self.take(rows)
         loss = cross_entropy if all(name.startswith("pgd") for name in white_box) else margin
         few = slice(2 * masking.PROBED_IMAGES)
-        sign = masking.dead_gradients(subject, x[few], y[few], loss) or masking.black_box_wins(subject, self.threat, x, y)
+        sign = masking.dead_gradients(subject, x[few], y[few], loss) or masking.black_box_wins(
+            subject, self.threat, x, y
+        )
         if sign and "fast" in white_box:
             logger.warning('%s "fast" falls back to the full suite.', sign)
             full = build_attack("autoattack", subject, None, self.threat)
@@ -190,7 +192,12 @@ class _Session:
                 correct[correct.clone()] = ~broken.cpu()
                 shown = broken.nonzero()[:_EXAMPLES, 0].tolist() if number == 0 and x.ndim == 4 else []
                 examples = [asdict(Example.of(x[i], x_adv[i], int(y[i]), int(predicted[i]))) for i in shown]
-        return {"correct": correct, "examples": examples, "findings": findings, "seconds": time.perf_counter() - started}
+        return {
+            "correct": correct,
+            "examples": examples,
+            "findings": findings,
+            "seconds": time.perf_counter() - started,
+        }
 
     def _folder_of(self, attack: Attack) -> Path | None:
         """Named after everything that a chunk depends on, so that a stale one is never read."""

@@ -21,7 +21,9 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """A 95% interval for a proportion, sound near 0 and 1 too."""
     spread = Z_95**2 / count
     half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max(0, (share + spread / 2 - half_width) / (1 + spread)), min(1, (share + spread / 2 + half_width) / (1 + spread))
+    return max(0, (share + spread / 2 - half_width) / (1 + spread)), min(
+        1, (share + spread / 2 + half_width) / (1 + spread)
+    )
 
 
 def fingerprints(x: Tensor, y: Tensor) -> tuple[str, str]:
@@ -29,8 +31,13 @@ def fingerprints(x: Tensor, y: Tensor) -> tuple[str, str]:
     digests = []
     for images, labels in zip(x.split(256), y.split(256), strict=True):
         levels = (as_floats(images.cpu()) * 65535).round().to(torch.int32).contiguous().numpy()
-        digests += [hashlib.sha256(image.data).digest() + b"%d" % label for image, label in zip(levels, labels.tolist(), strict=True)]
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16], hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+        digests += [
+            hashlib.sha256(image.data).digest() + b"%d" % label
+            for image, label in zip(levels, labels.tolist(), strict=True)
+        ]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16], hashlib.sha256(b"".join(digests)).hexdigest()[
+        :16
+    ]
 
 
 @dataclass
@@ -45,11 +52,15 @@ class Example:
 
     @classmethod
     def of(cls, clean: Tensor, adversarial: Tensor, label: int, predicted: int) -> "Example":
-        encoded = [base64.b64encode((x * 255).round().byte().cpu().numpy().tobytes()).decode() for x in (clean, adversarial)]
+        encoded = [
+            base64.b64encode((x * 255).round().byte().cpu().numpy().tobytes()).decode() for x in (clean, adversarial)
+        ]
         return cls(label, predicted, list(clean.shape), *encoded)
 
     def images(self) -> list[np.ndarray]:
-        return [np.frombuffer(base64.b64decode(x), np.uint8).reshape(self.shape) for x in (self.clean, self.adversarial)]
+        return [
+            np.frombuffer(base64.b64decode(x), np.uint8).reshape(self.shape) for x in (self.clean, self.adversarial)
+        ]
 
 
 @dataclass
@@ -115,6 +126,8 @@ class Evaluation:
     def from_json(cls, content: dict[str, Any]) -> "Evaluation":
         check_version(content.get("version"), RESULT_VERSION, "The evaluation")
         stored = {name: value for name, value in content.items() if name not in ("version", "summary")}
-        stored["correct"] = {name: np.array([flag == "1" for flag in flags]) for name, flags in stored["correct"].items()}
+        stored["correct"] = {
+            name: np.array([flag == "1" for flag in flags]) for name, flags in stored["correct"].items()
+        }
         stored["examples"] = [Example(**example) for example in stored["examples"]]
         return cls(**stored)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ def weights_digest(model: nn.Module) -> str:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     previous = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:

@@ -125,6 +125,7 @@ additions:
   sat: {sat: {}}
   te: {te: {}}
   l2: {norm: L2, eps: 128/255}
+  resnet18: {model: resnet18, normalise: false}
   wrn28: {model: wrn-28-10}
   wrn34: {model: wrn-34-10}
   vgg16: {model: vgg16}

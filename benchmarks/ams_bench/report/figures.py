@@ -9,13 +9,25 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from ams_bench.tables import printable
 
 Series = Mapping[str, Sequence[Sequence[float]]]
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255", "#999933", "#332288"]
+_COLOURS = [
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#555555",
+    "#882255",
+    "#999933",
+    "#332288",
+]
 _STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a run's name is not TeX
     "svg.fonttype": "none",
@@ -23,7 +35,7 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--", ":"]) * matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=_COLOURS),
     "legend.frameon": False,
 }
 
@@ -82,7 +94,10 @@ def teacher_shares(history: Sequence[dict[str, Any]]) -> str:
 def per_class(classes: Sequence[str], clean: np.ndarray, robust: np.ndarray) -> str:
     with _panels(1, 5.2, 2.6) as (figure, (axis,)):
         if len(classes) <= 20:
-            handles = [axis.bar(range(len(clean)), 100 * clean, color="#b9d7ea"), axis.bar(range(len(clean)), 100 * robust)]
+            handles = [
+                axis.bar(range(len(clean)), 100 * clean, color="#b9d7ea"),
+                axis.bar(range(len(clean)), 100 * robust),
+            ]
             axis.set_xticks(range(len(classes)), [_label(name)[:14] for name in classes], rotation=35, ha="right")
         else:
             order = np.argsort(robust)
@@ -99,7 +114,9 @@ def forgotten(classes: Sequence[str], label: int, probabilities: np.ndarray) -> 
     with _panels(len(probabilities), 9, 1.5) as (figure, axes):
         for stage, (axis, row) in enumerate(zip(axes, probabilities, strict=True), 1):
             axis.bar(range(len(shown)), row[shown], color=["#882255" if each == label else "#e69f00" for each in shown])
-            axis.set(title=f"stage {stage}: {_label(classes[row.argmax()])[:14]}", xticks=[], ylim=(0, probabilities.max()))
+            axis.set(
+                title=f"stage {stage}: {_label(classes[row.argmax()])[:14]}", xticks=[], ylim=(0, probabilities.max())
+            )
         return _svg(figure)
 
 

@@ -93,7 +93,10 @@ def accuracy_table(named: Sequence[tuple[str, Sequence[StoredResult], str]]) -> 
             context: list[Cell] = [f"{100 * low:.1f} to {100 * high:.1f}", threat, evaluation.images, note]
             rows.append([name, result.checkpoint, *figures[result.checkpoint], *context])
         if figures.keys() == {"best", "final"}:
-            gaps = [None if a is None or b is None else a - b for a, b in zip(figures["best"], figures["final"], strict=True)]
+            gaps = [
+                None if a is None or b is None else a - b
+                for a, b in zip(figures["best"], figures["final"], strict=True)
+            ]
             rows.append([name, "best - final", *gaps, None, None, None, None])
     return Table(["run", "checkpoint", *attacks, "worst case", "95% interval", "threat", "images", "note"], rows)
 

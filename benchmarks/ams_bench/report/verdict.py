@@ -81,7 +81,11 @@ def _judge(pairs: list[Pair]) -> Verdict:
         checkpoint, robust, _ = verdict.rows[0]
         verdict.tone = "better" if robust.low > 0 else "worse" if robust.high < 0 else "neutral"
         if len(pairs) == 1:
-            outcome = {"better": "more robust than", "worse": "less robust than", "neutral": "not measurably different from"}
+            outcome = {
+                "better": "more robust than",
+                "worse": "less robust than",
+                "neutral": "not measurably different from",
+            }
             verdict.sentence = f"The {checkpoint} checkpoint with AMS is {outcome[verdict.tone]} the one without."
             verdict.basis += " With one seed this describes these checkpoints, not the method."
         else:
@@ -101,5 +105,7 @@ def _comparable(runs: list[RunSummary], checkpoint: str) -> list[Evaluation]:
 
 
 def _difference(evaluations: list[Evaluation], attacks: list[str]) -> Difference:
-    survived = np.array([np.logical_and.reduce([each.correct[name] for name in attacks]) for each in evaluations], float)
+    survived = np.array(
+        [np.logical_and.reduce([each.correct[name] for name in attacks]) for each in evaluations], float
+    )
     return paired_difference(survived[1::2] - survived[::2])

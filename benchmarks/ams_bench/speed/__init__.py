@@ -27,7 +27,9 @@ def run_suites(names: Sequence[str], workload: Workload) -> Table:
     for name in set(names) - SUITES.keys():
         raise unknown("suite", name, SUITES)
     device = workload.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    )
     say(f"{hardware}; torch {torch.__version__}; {Acceleration.for_hardware(device, steps=10**6)}")
     say(f"{workload.model}, {workload.image_size} pixels, batch {workload.batch_size}; medians of {workload.rounds}")
     rows = [comparison.row() for name in names for comparison in SUITES[name](workload)]

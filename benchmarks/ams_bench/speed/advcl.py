@@ -51,6 +51,9 @@ def _straightforward_step(workload: Workload, pseudo_labels: Tensor) -> Work:
 
 def pretraining_step(workload: Workload) -> Iterator[Comparison]:
     labels = torch.stack([count - 1 - torch.arange(workload.batch_size) % count for count in _COUNTS], dim=1)
-    contenders = {"ours": our_step(workload, "advcl", pseudo_labels=labels), "plain": _straightforward_step(workload, labels)}
+    contenders = {
+        "ours": our_step(workload, "advcl", pseudo_labels=labels),
+        "plain": _straightforward_step(workload, labels),
+    }
     timings = race("advcl", contenders, workload)
     yield Comparison("AdvCL pre-training step", timings["ours"], "a straightforward float32 step", timings["plain"])

@@ -41,7 +41,10 @@ def evaluations(workload: Workload) -> Iterator[Comparison]:
     import pyautoattack
 
     model, x, y, threat = _subject(workload)
-    robust, seconds = dict.fromkeys(("stock", "autoattack", "fast"), 0), dict.fromkeys(("stock", "autoattack", "fast"), 0.0)
+    robust, seconds = (
+        dict.fromkeys(("stock", "autoattack", "fast"), 0),
+        dict.fromkeys(("stock", "autoattack", "fast"), 0.0),
+    )
 
     def attack(name: str, images: Tensor, labels: Tensor) -> None:
         if name != "stock":

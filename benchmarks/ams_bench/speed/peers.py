@@ -48,7 +48,11 @@ def art_trainer(workload: Workload, trades: bool) -> Any:
     classifier = PyTorchClassifier(model, torch.nn.CrossEntropyLoss(), shape, 10, sgd(model), clip_values=(0, 1))
     options = {"max_iter": _STEPS, "num_random_init": 1, "batch_size": workload.batch_size, "verbose": False}
     attack = ProjectedGradientDescent(classifier, eps=_EPS, eps_step=_STEP, **options)
-    return AdversarialTrainerTRADESPyTorch(classifier, attack, 6.0) if trades else AdversarialTrainer(classifier, attack, 1)
+    return (
+        AdversarialTrainerTRADESPyTorch(classifier, attack, 6.0)
+        if trades
+        else AdversarialTrainer(classifier, attack, 1)
+    )
 
 
 def art_steps(trainer: Any, workload: Workload) -> Work:

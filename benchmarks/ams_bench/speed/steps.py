@@ -32,7 +32,9 @@ def our_step(workload: Workload, method: str, teachers: int = 0, pseudo_labels: 
     dataset = Dataset(pool, None, [str(label) for label in range(10)])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trainer, _ = build_trainer(make_config(settings), dataset, Split(pool, np.arange(2)), workload.device, None, pseudo_labels)
+        trainer, _ = build_trainer(
+            make_config(settings), dataset, Split(pool, np.arange(2)), workload.device, None, pseudo_labels
+        )
     step, batches = trainer.step, trainer.step.batches
     if method in _RIVALS:  # they act once a stage has ended
         step.begin_epoch(_EPOCHS - 10)
