@@ -1,7 +1,6 @@
 """When to snapshot the model, and the frozen teachers that result."""
 
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -85,13 +84,7 @@ class StageTeacherBank:
     def check_room(self, epochs: int) -> None:
         """Refuse now a bank that would outgrow its device within `epochs`."""
         count = min(epochs // self.interval, self.max_teachers or epochs)
-        device = self._student_tensor().device
-        if device.type == "cuda" and not self.offload:
-            room = torch.cuda.get_device_properties(device).total_memory
-        elif hasattr(os, "sysconf"):
-            room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        else:
-            return
+        room = snapshot.total_memory(torch.device("cpu") if self.offload else self._student_tensor().device)
         if count * self._teacher_bytes > room:
             raise MemoryError(
                 f"{count} teachers need {count * self._teacher_bytes / 2**30:.1f} GiB, and there are "

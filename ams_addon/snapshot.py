@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +29,13 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
     return list(itertools.chain(model.parameters(), model.buffers()))
+
+
+def total_memory(device: torch.device) -> float:
+    """In bytes; infinite where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 class _DetachDerived(TorchFunctionMode):

@@ -46,14 +46,18 @@ def oaat(target, folder):
         list_swa_epoch=[0], list_swa_tau=[0.9], load_swa_model_tau=0.9, swa_save_epoch=0, models_path=str(folder),
         layer_names_activation=["conv"],
     )  # fmt: skip
-    return art.AdversarialTrainerOAATPyTorch(target, classifier(), classifier(), [classifier()], art_pgd(target), settings)
+    return art.AdversarialTrainerOAATPyTorch(
+        target, classifier(), classifier(), [classifier()], art_pgd(target), settings
+    )
 
 
 ART_TRAINERS = {
     "half": lambda target, _: art.AdversarialTrainer(target, art_pgd(target), ratio=0.5),
     "madry": lambda target, _: art.AdversarialTrainerMadryPGD(target, eps=EPS, eps_step=EPS / 2, max_iter=2),
     "trades": lambda target, _: art.AdversarialTrainerTRADESPyTorch(target, art_pgd(target), 6.0),
-    "awp-pgd": lambda c, _: art.AdversarialTrainerAWPPyTorch(c, classifier(loss=c.loss), art_pgd(c), "PGD", 0.01, 6.0, 0),
+    "awp-pgd": lambda c, _: art.AdversarialTrainerAWPPyTorch(
+        c, classifier(loss=c.loss), art_pgd(c), "PGD", 0.01, 6.0, 0
+    ),
     "awp-trades": lambda c, _: art.AdversarialTrainerAWPPyTorch(c, classifier(), art_pgd(c), "TRADES", 0.01, 6.0, 0),
     "oaat": oaat,
     "fbf": lambda target, _: art.AdversarialTrainerFBFPyTorch(target, eps=EPS),
@@ -120,7 +124,9 @@ class Module(lightning.LightningModule):
     def training_step(self, batch, _):
         x_adv = our_pgd(self)(*batch)
         logits = self(x_adv)
-        return F.cross_entropy(logits, batch[1]) + (self.ams.loss(x_adv, logits, batch[1]) if hasattr(self, "ams") else 0)
+        return F.cross_entropy(logits, batch[1]) + (
+            self.ams.loss(x_adv, logits, batch[1]) if hasattr(self, "ams") else 0
+        )
 
     def validation_step(self, batch, _):
         self.log("loss", F.cross_entropy(self(batch[0]), batch[1]))

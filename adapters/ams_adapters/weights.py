@@ -43,7 +43,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], ModelSpec | None, bool]
         return state, None, True
     header = json.loads(metadata)
     check_version(header.get("version"), WEIGHTS_VERSION, path)
-    spec: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in header["spec"].items()}
+    spec: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in header["spec"].items()
+    }
     return state, ModelSpec(**spec), header["trained_head"]
 
 

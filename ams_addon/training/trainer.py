@@ -72,7 +72,7 @@ class Trainer:
         device = next(model.parameters()).device
         ranks.adopt_first_ranks(tensors_of(model))
         with forked_randomness(seed):
-            first = next(iter(source.epoch(0, device)))
+            first = next(iter(source.epoch(1, device)))
             _check_first_batch(model, objective, first)
             if saved and saved["device"] == device.type:
                 acceleration = Acceleration(**saved["acceleration"])

@@ -12,13 +12,14 @@ from ams_adapters.networks import ModelSpec
 from ams_adapters.weights import load_strictly, read_weights
 from ams_addon.isolation import eval_mode, forked_randomness
 from ams_addon.methods.advcl import AdvCL, ContrastiveModel, SimCLR
-from ams_addon.training import Acceleration, Batches, MixedBatches, Objective, Pool, Schedule, Trainer
+from ams_addon.training import Acceleration, Batches, MixedBatches, Objective, Pool, Schedule, Trainer, ranks
 from ams_addon.training.augment import AUGMENTATIONS
 from ams_addon.training.batches import BatchSource
 from ams_bench.config import OBJECTIVES, Config
 from ams_bench.data import Dataset
 from ams_bench.data.dataset import channel_statistics, held_out_rows, read, stratified_rows
 from ams_bench.data.generated import load_generated
+from ams_bench.memory import check_training_fits
 from ams_bench.runs import Run
 
 
@@ -44,7 +45,7 @@ class Split:
         return cls(replace(train, labels=None) if config.pretrains else train, held_out)
 
 
-def build_network(config: Config, dataset: Dataset, train: Pool) -> tuple[nn.Module, ModelSpec]:
+def build_network(config: Config, dataset: Dataset, train: Pool, device: torch.device) -> tuple[nn.Module, ModelSpec]:
     channels, height, width = dataset.image_shape
     classes = max(len(dataset.classes), 2)
     if config.init is not None:
@@ -55,6 +56,9 @@ def build_network(config: Config, dataset: Dataset, train: Pool) -> tuple[nn.Mod
     spec = ModelSpec(config.model, classes, max(height, width), channels, mean, std)
     if spec.timm_name is not None and height != width:
         raise ValueError(f"timm's models are set up for square images, and these are {width}×{height}. Set image_size.")
+    if spec.timm_name is None:  # not every timm model runs without data
+        batch = max(2, min(config.batch_size, len(train)) // ranks.world_size())
+        check_training_fits(spec.build, (batch, *dataset.image_shape), device)
     return spec.build(config.pretrained), spec
 
 
@@ -128,7 +132,7 @@ def build_trainer(
 ) -> tuple[Trainer, ModelSpec]:
     batches = build_batches(config, dataset, split.train)
     with forked_randomness(config.seed):
-        model, spec = build_network(config, dataset, split.train)
+        model, spec = build_network(config, dataset, split.train, device)
         if config.pretrains:
             network: Any = model
             with torch.no_grad(), eval_mode(network):

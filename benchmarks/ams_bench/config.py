@@ -30,10 +30,26 @@ for _package in (ams_addon.methods, ams_bench.rivals):  # a new file in either i
 CONFIG_VERSION = 1
 OBJECTIVES = {key: kind for key, kind in Part.registry.items() if issubclass(kind, Objective)}
 PARTS = {key: kind for key, kind in Part.registry.items() if key not in OBJECTIVES}
+_SHARES = ("start", "full", "warmup", "momentum", "decay")
 _SUPPLIED_BY_THE_RUN = ("attack", "attack_mode", "threat", "pseudo_labels")
 
+
+def _at_most_one(value: float) -> float:
+    if value > 1:
+        raise ValueError("Expected a fraction between 0 and 1; times are fractions of the run, so 0.5 is halfway")
+    return value
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Expected a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Number = Annotated[float, BeforeValidator(parse_number), Field(ge=0)]
-Count = Annotated[int, Field(ge=1, le=10**9)]
+Share = Annotated[Number, AfterValidator(_at_most_one)]
+Count = Annotated[Whole, Field(ge=1, le=10**9)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -44,7 +60,10 @@ class Section(BaseModel):
 def _section_for(kind: type) -> Any:
     """A section with the options of a class's constructor, so that they are stated once."""
     options: dict[str, Any] = {
-        name: (Number if option.annotation is float else option.annotation, option.default)
+        name: (
+            Share if name in _SHARES else Number if option.annotation is float else option.annotation,
+            option.default,
+        )
         for name, option in inspect.signature(kind).parameters.items()
         if name not in _SUPPLIED_BY_THE_RUN
     }
@@ -52,7 +71,7 @@ def _section_for(kind: type) -> Any:
 
 
 class AttackSection(Section):
-    steps: Annotated[int, Field(ge=0, le=10_000)] = 10
+    steps: Annotated[Whole, Field(ge=0, le=10_000)] = 10
     step_size: Number | None = None
     start: Start = "uniform"
     mode: AttackMode = "eval"
@@ -61,7 +80,7 @@ class AttackSection(Section):
 class OptimizerSection(Section):
     name: Literal["sgd", "adamw"] = "sgd"
     lr: Number = 0.1
-    momentum: Number = 0.9
+    momentum: Share = 0.9
     nesterov: bool = True
     weight_decay: Number = 5e-4
     decay_norms: bool = True
@@ -89,7 +108,7 @@ class Config(Section):
     version: int = CONFIG_VERSION
     dataset: str | None = "cifar10"
     data: Location | None = None
-    image_size: Annotated[int, Field(ge=4, le=1024)] | None = None
+    image_size: Annotated[Whole, Field(ge=4, le=1024)] | None = None
     train_images: Count | None = None
     label_fraction: Annotated[Number, Field(gt=0, le=1)] = 1.0
     augment: str = "crop-flip"
@@ -103,9 +122,9 @@ class Config(Section):
     norm: Annotated[str, BeforeValidator(parse_norm)] = "Linf"
     eps: Number = 8 / 255
     attack: AttackSection = AttackSection()
-    epochs: Annotated[int, Field(ge=1, le=100_000)] = 200
-    batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    epochs: Annotated[Whole, Field(ge=1, le=100_000)] = 200
+    batch_size: Annotated[Whole, Field(ge=2, le=2**20)] = 128
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     optimizer: OptimizerSection = OptimizerSection()
     schedule: _ScheduleSection = _ScheduleSection()  # type: ignore[valid-type]
     select: Literal["held-out", "test"] = "held-out"
@@ -149,6 +168,8 @@ def make_config(settings: Settings) -> Config:
     if not isinstance(method, str) or method not in OBJECTIVES:
         raise unknown("method", method, OBJECTIVES)
     unused = dict.fromkeys(OBJECTIVES.keys() - {method})
+    if stray := [key for key in unused if settings.get(key)]:
+        raise ValueError(f"The method is {method}, so the settings under {stray[0]} would do nothing.")
     try:
         config = _FullConfig.model_validate(settings | unused | {method: settings.get(method) or {}})
     except ValidationError as errors:

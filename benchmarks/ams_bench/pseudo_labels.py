@@ -77,7 +77,7 @@ def cluster(features: Tensor, config: Config) -> Tensor:
 
 def _simclr_config(config: Config) -> Config:
     epochs = math.ceil(config.epochs * SIMCLR_SHARE_OF_EPOCHS)
-    settings = {key: value for key, value in config.settings().items() if key not in (*PARTS, "pseudo_labels")}
+    settings = {key: value for key, value in config.settings().items() if key not in (*PARTS, "advcl", "pseudo_labels")}
     return make_config(settings | {"method": "simclr", "epochs": epochs})
 
 

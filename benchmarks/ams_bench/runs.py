@@ -79,6 +79,8 @@ class Run:
             if changes := differences(self.config.settings(), config.settings()):
                 listed = "; ".join(f"{key} was {old}, now {new}" for key, (old, new) in changes.items())
                 raise ValueError(f"{self.folder} holds a run with other settings ({listed}). Choose another --out.")
+        elif (self.folder / "run.json").exists():  # killed between the two files, unless it is someone else's
+            read_json(self.folder / "run.json")
         elif self.folder.exists() and (strays := [p.name for p in self.folder.iterdir() if not _is_debris(p)]):
             raise ValueError(f"{self.folder} already holds {strays[0]}, and is not a run. Choose another --out.")
 
@@ -108,4 +110,4 @@ class Run:
 
 def _is_debris(path: Path) -> bool:
     """What a desktop leaves, or a run that was killed before its configuration was written."""
-    return path.name.startswith(".") or path.name in ("Thumbs.db", "run.json") or path.suffix == ".partial"
+    return path.name.startswith(".") or path.name == "Thumbs.db" or path.suffix == ".partial"

@@ -141,7 +141,9 @@ def test_our_awp_takes_the_step_that_arts_takes(mode, objective):
     ours = Matrices()
     theirs, start = classifier(copy.deepcopy(ours), preprocessing=None), copy.deepcopy(ours.state_dict())
     attack = art_pgd(theirs, num_random_init=0)
-    step, batch = make_step(ours, objective(lambda x, y: torch.tensor(attack.generate(x.numpy(), y.numpy()))), [AWPPart(0.05)], lr=0.05)
+    step, batch = make_step(
+        ours, objective(lambda x, y: torch.tensor(attack.generate(x.numpy(), y.numpy()))), [AWPPart(0.05)], lr=0.05
+    )
     step(batch)
     trainer = art.AdversarialTrainerAWPPyTorch(theirs, classifier(Matrices()), attack, mode, 0.05, 6.0, 0)
     trainer.fit(batch.x.numpy(), batch.y.numpy(), nb_epochs=1)

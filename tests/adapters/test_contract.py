@@ -78,6 +78,8 @@ def test_the_added_gradient_is_the_formulas(name, tmp_path, monkeypatch):
     torch.set_rng_state(seen["random"])  # and the same dropout
     logits = model.train(seen["training"])(seen["x"])
     slope = ams_oracle(logits, torch.stack([teacher(seen["x"].double()) for teacher in teachers]), seen["y"])[1]
-    expected = torch.cat([g.flatten() for g in torch.autograd.grad(logits, list(model.parameters()), 0.5 * slope.float())])
+    expected = torch.cat(
+        [g.flatten() for g in torch.autograd.grad(logits, list(model.parameters()), 0.5 * slope.float())]
+    )
     added = torch.cat([(a - b).flatten() for a, b in zip(seen["gradient"], without["gradient"], strict=True)])
     assert (added - expected).norm() < 1e-4 * expected.norm()

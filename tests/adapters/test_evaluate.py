@@ -44,7 +44,15 @@ def test_fast_finds_a_linear_models_closed_form_and_nothing_claims_more(norm, cl
     assert result.worst_case == 0.25
 
 
-@pytest.mark.parametrize(("norm", "classes", "key"), [("Linf", 10, "autoattack"), ("L2", 3, "autoattack-adapted"), ("Linf", 5, "autoattack-adapted"), ("Linf", 2, "autoattack-adapted")])
+@pytest.mark.parametrize(
+    ("norm", "classes", "key"),
+    [
+        ("Linf", 10, "autoattack"),
+        ("L2", 3, "autoattack-adapted"),
+        ("Linf", 5, "autoattack-adapted"),
+        ("Linf", 2, "autoattack-adapted"),
+    ],
+)
 def test_autoattack_finds_it_too_and_only_the_standard_suite_has_its_name(norm, classes, key):
     model, x, y, eps, robust = linear_problem(classes, norm, 16)
     tracer = sys.gettrace()
@@ -91,7 +99,9 @@ def test_saturated_logits_blind_pgd_but_not_fast():
 def test_transfer_scores_the_target_and_is_reported_when_it_beats_the_white_box():
     model, x, y, eps, _ = linear_problem(10, "Linf")
     with pytest.warns(UserWarning) as caught:
-        result = evaluate(Masks(model, MASKS["reversed"]), (x, y), "Linf", eps, ["cw20", "transfer-cw20"], surrogate=model)
+        result = evaluate(
+            Masks(model, MASKS["reversed"]), (x, y), "Linf", eps, ["cw20", "transfer-cw20"], surrogate=model
+        )
     assert any("Transfer" in str(each.message) for each in caught)
     assert result.accuracy["transfer-cw20"] == evaluate(model, (x, y), "Linf", eps, ["cw20"]).accuracy["cw20"]
 
@@ -162,7 +172,9 @@ def test_an_interrupted_evaluation_resumes_and_never_reuses_another_models_chunk
 
 def test_a_result_records_its_setting_and_survives_json():
     model, x, y, eps, _ = linear_problem(10, "Linf")
-    result, shuffled = (evaluate(model, data, eps=eps, attacks=["cw5"], seed=3) for data in ((x, y), (x.flip(0), y.flip(0))))
+    result, shuffled = (
+        evaluate(model, data, eps=eps, attacks=["cw5"], seed=3) for data in ((x, y), (x.flip(0), y.flip(0)))
+    )
     restored = Evaluation.from_json(json.loads(json.dumps(result.to_json())))
     assert (restored.eps, restored.seed, restored.images, restored.accuracy) == (eps, 3, 40, result.accuracy)
     assert restored.fingerprint == shuffled.fingerprint and restored.sequence != shuffled.sequence
@@ -180,7 +192,10 @@ def test_curves():
 
 
 def test_corruptions_are_scored_by_kind_and_severity(tmp_path):
-    model, images = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)), np.random.randint(256, size=(15, 50, 4, 4, 3), dtype=np.uint8)
+    model, images = (
+        nn.Sequential(nn.Flatten(), nn.Linear(48, 4)),
+        np.random.randint(256, size=(15, 50, 4, 4, 3), dtype=np.uint8),
+    )
     labels = np.tile(np.arange(10) % 4, 5).astype(np.uint8)
     np.save(tmp_path / "labels.npy", labels)
     with pytest.raises(FileNotFoundError, match="lacks 15"):
@@ -188,4 +203,6 @@ def test_corruptions_are_scored_by_kind_and_severity(tmp_path):
     for name, block in zip(CORRUPTIONS, images, strict=True):
         np.save(tmp_path / f"{name}.npy", block)
     right = model(torch.tensor(images).flatten(0, 1).permute(0, 3, 1, 2) / 255).argmax(1).view(15, 50).numpy() == labels
-    np.testing.assert_allclose(list(evaluate_corruptions(model, tmp_path, 6).values()), right.reshape(15, 5, 10)[..., :6].mean(2))
+    np.testing.assert_allclose(
+        list(evaluate_corruptions(model, tmp_path, 6).values()), right.reshape(15, 5, 10)[..., :6].mean(2)
+    )

@@ -71,7 +71,11 @@ def cut_off(path):
         ("w.pt", lambda path: path.write_bytes(b""), "cut off"),
         ("w.pt", lambda path: torch.save({"w": RunsCode(path.with_name("ran"))}, path), "pickled objects"),
         ("w.pt", lambda path: torch.save(dict(list(SMALL.build().state_dict().items())[1:]), path), "Missing key"),
-        ("w.pt", lambda path: torch.save(dict.fromkeys(["model", "ema"], SMALL.build().state_dict()), path), "model, ema"),
+        (
+            "w.pt",
+            lambda path: torch.save(dict.fromkeys(["model", "ema"], SMALL.build().state_dict()), path),
+            "model, ema",
+        ),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, write, message):

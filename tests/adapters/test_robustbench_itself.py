@@ -55,10 +55,15 @@ CIFAR10 = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
     ("build", "spec"),
     [
         (lambda: architecture("wide_resnet", "WideResNet")(34, 10, 2, sub_block1=True), ModelSpec("wrn-34-2")),
-        (lambda: architecture("dm_wide_resnet", "DMWideResNet")(10, 28, 2, torch.nn.SiLU), ModelSpec("wrn-28-2-swish", **CIFAR10)),
+        (
+            lambda: architecture("dm_wide_resnet", "DMWideResNet")(10, 28, 2, torch.nn.SiLU),
+            ModelSpec("wrn-28-2-swish", **CIFAR10),
+        ),
         (lambda: architecture("resnet", "ResNet18")(), ModelSpec("resnet18")),
         (
-            lambda: architecture("resnet", "PreActResNet")(architecture("resnet", "PreActBlock"), [2] * 4, 10, True, True),
+            lambda: architecture("resnet", "PreActResNet")(
+                architecture("resnet", "PreActBlock"), [2] * 4, 10, True, True
+            ),
             ModelSpec("preactresnet18"),
         ),
     ],

@@ -32,7 +32,9 @@ def test_any_callable_is_made_to_leave_no_trace():
     before, random_state = modes(model), torch.get_rng_state()
     with pytest.raises(KeyError):
         wrap_attack(untidy, model)(X, Y)
-    assert modes(model) == before and torch.equal(torch.get_rng_state(), random_state) and model.conv.weight.grad is None
+    assert (
+        modes(model) == before and torch.equal(torch.get_rng_state(), random_state) and model.conv.weight.grad is None
+    )
 
 
 @pytest.mark.full
@@ -58,7 +60,9 @@ def test_normalised_input_must_be_declared(torchattacks):
     attack.set_normalization_used([0.5], [0.25])
     with pytest.raises(ValueError, match="batch_size"):
         wrap_attack(attack)(normalised, Y[:3])
-    assert (wrap_attack(attack)(normalised, Y) - normalised).abs().max().item() == pytest.approx(8 / 255 / 0.25, abs=1e-5)
+    assert (wrap_attack(attack)(normalised, Y) - normalised).abs().max().item() == pytest.approx(
+        8 / 255 / 0.25, abs=1e-5
+    )
     with pytest.raises(ValueError, match="8/255"):
         wrap_attack(torchattacks.PGD(Net(), eps=8))
 
@@ -79,5 +83,7 @@ def test_it_serves_our_own_trainer_on_a_channels_last_model(torchattacks):
     objective = TRADES(wrap_attack(torchattacks.PGDL2(model, eps=0.2, steps=2)), threat=ThreatModel("L2", 0.2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     batches = Batches(Pool(x, Y), 20)
-    history = Trainer(model, objective, [AMSPart()], optimizer=optimizer, batches=batches, epochs=4, validation=(x, Y)).fit()
+    history = Trainer(
+        model, objective, [AMSPart()], optimizer=optimizer, batches=batches, epochs=4, validation=(x, Y)
+    ).fit()
     assert history[-1]["val_pgd20"] > 0.5 and history[-1]["teachers"] == 3

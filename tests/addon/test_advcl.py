@@ -108,5 +108,8 @@ def test_ams_distils_each_cluster_head_separately():
         step.begin_epoch(epoch)
     result = step(batch)
     student, taught = result.outputs["logits_adv"], torch.stack([each(result.batch["x_adv"], 2) for each in teachers])
-    heads = [ams_oracle(student[:, :2], taught[..., :2], labels[:, 0]), ams_oracle(student[1:, 2:], taught[:, 1:, 2:], labels[1:, 1])]
+    heads = [
+        ams_oracle(student[:, :2], taught[..., :2], labels[:, 0]),
+        ams_oracle(student[1:, 2:], taught[:, 1:, 2:], labels[1:, 1]),
+    ]
     assert result.terms["ams"].item() == pytest.approx(0.2 * 0.5 * math.fsum(value for value, _ in heads) / 2, rel=1e-4)

@@ -22,7 +22,9 @@ def test_the_optimum_of_a_linear_loss_is_reached_however_small_its_gradient(norm
     torch.testing.assert_close(x_adv, x + 0.1 * best, atol=1e-5, rtol=0)
 
 
-@given(st.sampled_from(["Linf", "L2"]), st.floats(0, 0.4), st.sampled_from(["uniform", "gaussian", "clean"]), st.booleans())
+@given(
+    st.sampled_from(["Linf", "L2"]), st.floats(0, 0.4), st.sampled_from(["uniform", "gaussian", "clean"]), st.booleans()
+)
 def test_perturbations_are_float32_and_inside_the_ball_and_the_bounds(norm, eps, start, bf16):
     model = Net()
     with Acceleration(bf16=bf16, channels_last=bf16).engine(model).frozen() as frozen:

@@ -60,7 +60,11 @@ def test_a_state_that_does_not_fit_is_refused_and_the_bank_kept():
 
 @pytest.mark.parametrize(
     ("options", "kept", "tolerance"),
-    [({"max_teachers": 2}, [2, 3], 0), ({"offload": True}, [0, 1, 2, 3], 0), ({"dtype": torch.bfloat16}, [0, 1, 2, 3], 0.05)],
+    [
+        ({"max_teachers": 2}, [2, 3], 0),
+        ({"offload": True}, [0, 1, 2, 3], 0),
+        ({"dtype": torch.bfloat16}, [0, 1, 2, 3], 0.05),
+    ],
 )
 def test_memory_can_be_bounded(options, kept, tolerance):
     bank, outputs = filled(Net(), 4, interval=1, **options)
@@ -94,7 +98,9 @@ def test_ams_is_the_weighted_loss_of_its_bank():
         teachers.append(copy.deepcopy(model).eval()(X))
         nudge(model)
     logits = model(X)
-    assert ams.loss(X, logits, Y).item() == pytest.approx(0.3 * ams_oracle(logits, torch.stack(teachers), Y)[0], rel=1e-5)
+    assert ams.loss(X, logits, Y).item() == pytest.approx(
+        0.3 * ams_oracle(logits, torch.stack(teachers), Y)[0], rel=1e-5
+    )
     assert ams.loss(X[:0], logits[:0], Y[:0]).item() == 0
 
 
@@ -106,7 +112,9 @@ def test_the_defaults_teach():
         AMS(Net(), epochs=1)
 
 
-@pytest.mark.parametrize("options", [{"interval": 0}, {"interval": 1.5}, {"weight": -1}, {"max_teachers": 0}, {"temperature": 0}])
+@pytest.mark.parametrize(
+    "options", [{"interval": 0}, {"interval": 1.5}, {"weight": -1}, {"max_teachers": 0}, {"temperature": 0}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         AMS(Net(), **{"interval": 1} | options)

@@ -70,7 +70,10 @@ def test_resized_crops_cover_the_areas_that_torchvisions_do():
     [
         (Schedule(), lambda sgd: torch.optim.lr_scheduler.MultiStepLR(sgd, [100, 150])),
         (Schedule("cosine", floor=0.01), lambda sgd: torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 200, 0.01)),
-        (Schedule("onecycle", warmup=0.025), lambda sgd: torch.optim.lr_scheduler.OneCycleLR(sgd, 1, 200, pct_start=0.025)),
+        (
+            Schedule("onecycle", warmup=0.025),
+            lambda sgd: torch.optim.lr_scheduler.OneCycleLR(sgd, 1, 200, pct_start=0.025),
+        ),
     ],
 )
 def test_schedules_match_pytorchs(schedule, build):

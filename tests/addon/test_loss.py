@@ -35,7 +35,9 @@ def test_teacher_order_duplication_and_logit_shifts_do_not_matter(case):
     expected = rlc_kd_loss(student, teachers, labels, reduction="none")
     assert (expected > -1e-6).all()
     for changed in (teachers.flip(0), teachers.repeat(2, 1, 1), teachers + 3):
-        torch.testing.assert_close(rlc_kd_loss(student, changed, labels, reduction="none"), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            rlc_kd_loss(student, changed, labels, reduction="none"), expected, atol=1e-4, rtol=1e-4
+        )
 
 
 def test_a_gap_of_5000_keeps_the_weights_and_the_loss():
@@ -57,7 +59,9 @@ def test_half_precision_logits_even_under_autocast(dtype, spread):
     with torch.autocast("cpu", torch.bfloat16):
         losses = rlc_kd_loss(student, teachers, labels, reduction="none")
     assert losses.dtype == torch.float32 and (losses > -1e-6).all()
-    assert losses.mean().item() == pytest.approx(ams_oracle(student, teachers, labels)[0], rel=1e-2 if spread < 1 else 1e-5)
+    assert losses.mean().item() == pytest.approx(
+        ams_oracle(student, teachers, labels)[0], rel=1e-2 if spread < 1 else 1e-5
+    )
 
 
 @pytest.mark.parametrize(("teachers", "batch"), [(0, 4), (2, 0)])
@@ -76,11 +80,19 @@ def test_no_gradient_reaches_the_teachers():
 
 @pytest.mark.parametrize(
     "spell",
-    [lambda y: y[:, None], lambda y: y.float(), lambda y: y.byte(), torch.eye(5).__getitem__, lambda y: torch.eye(5).long()[y]],
+    [
+        lambda y: y[:, None],
+        lambda y: y.float(),
+        lambda y: y.byte(),
+        torch.eye(5).__getitem__,
+        lambda y: torch.eye(5).long()[y],
+    ],
 )
 def test_every_spelling_of_labels_agrees_even_when_batch_equals_classes(spell):
     student, teachers, labels = problem(batch=5)
-    assert rlc_kd_loss(student, teachers, spell(labels)).item() == pytest.approx(ams_oracle(student, teachers, labels)[0])
+    assert rlc_kd_loss(student, teachers, spell(labels)).item() == pytest.approx(
+        ams_oracle(student, teachers, labels)[0]
+    )
 
 
 def test_soft_labels_weight_by_expected_probability():
@@ -122,7 +134,9 @@ def test_temperature_and_reductions():
     student, teachers, labels = problem()
     softened = 4 * ams_oracle(student / 2, teachers / 2, labels, reweight=False)[0]
     assert rlc_kd_loss(student, teachers, labels, temperature=2, reweight=False).item() == pytest.approx(softened)
-    assert rlc_kd_loss(student, teachers, labels, reduction="sum").item() == pytest.approx(6 * ams_oracle(student, teachers, labels)[0])
+    assert rlc_kd_loss(student, teachers, labels, reduction="sum").item() == pytest.approx(
+        6 * ams_oracle(student, teachers, labels)[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,13 +62,19 @@ FORMULAS = {
     "trades": (TRADES, [], lambda z, w, p, q, y: ce(p, y) + 6 * kl(p, q).mean()),
     "mart": (MART, [], lambda z, w, p, q, y: boosted(q, y) + mart_kl(p, q, y)),
     "pgd-s2o": (PGDAT, [S2OPart(0.1)], lambda z, w, p, q, y: 0.9 * ce(q, y) + 0.1 * s2o(z, w, y)),
-    "trades-s2o": (TRADES, [S2OPart()], lambda z, w, p, q, y: 0.7 * ce(p, y) + 0.3 * s2o(z, w, y) + 6 * kl(p, q).mean()),
+    "trades-s2o": (
+        TRADES,
+        [S2OPart()],
+        lambda z, w, p, q, y: 0.7 * ce(p, y) + 0.3 * s2o(z, w, y) + 6 * kl(p, q).mean(),
+    ),
     "mart-s2o": (MART, [S2OPart()], lambda z, w, p, q, y: 0.7 * boosted(q, y) + 0.3 * s2o(z, w, y) + mart_kl(p, q, y)),
     "pgd-ls": (PGDAT, [LabelSmoothing()], lambda z, w, p, q, y: smoothed_over_others(q, y)),
     "trades-s2o-ls": (
         TRADES,
         [S2OPart(), LabelSmoothing(0.1, "all")],
-        lambda z, w, p, q, y: 0.7 * F.cross_entropy(z, y, label_smoothing=0.1) + 0.3 * s2o(z, w, y) + 6 * kl(p, q).mean(),
+        lambda z, w, p, q, y: (
+            0.7 * F.cross_entropy(z, y, label_smoothing=0.1) + 0.3 * s2o(z, w, y) + 6 * kl(p, q).mean()
+        ),
     ),
 }
 
@@ -133,7 +139,9 @@ def test_ams_adds_its_term_on_the_adversarial_logits(name):
     logits = reference(x_adv)
     slope = ams_oracle(logits, torch.stack(teachers), batch.y)[1]
     shares = step(batch).metrics["teacher_share"]
-    assert_gradients(model, gradients_of(formula_loss(name, reference, batch) + 0.7 * (slope * logits).sum(), reference))
+    assert_gradients(
+        model, gradients_of(formula_loss(name, reference, batch) + 0.7 * (slope * logits).sum(), reference)
+    )
     confidences = torch.stack([true_class(teacher.softmax(1), batch.y) for teacher in teachers])
     torch.testing.assert_close(shares, (confidences / confidences.sum(0)).mean(1).float())
 
@@ -143,7 +151,9 @@ def test_awp_ascends_the_base_loss_descends_the_full_one_and_costs_one_more_pass
     model, passes = Net(), []
     start, perturbed = copy.deepcopy(model).double(), copy.deepcopy(model).double()
     step, batch = make_step(model, FORMULAS[full][0](shifted), [AWPPart(0.05), *FORMULAS[full][1]])
-    for weight, slope in zip(perturbed.parameters(), gradients_of(formula_loss(base, start, batch), start), strict=True):
+    for weight, slope in zip(
+        perturbed.parameters(), gradients_of(formula_loss(base, start, batch), start), strict=True
+    ):
         if weight.ndim > 1:
             weight.data += 0.05 * weight.norm() * slope / slope.norm()
     descent = gradients_of(formula_loss(full, perturbed, batch), perturbed)
@@ -196,7 +206,9 @@ def test_teachers_are_live_weights_unless_averaged_ones_are_asked_for(averaged):
     step(batch)
     step.end_epoch()
     assert not same_state(step.evaluated_model().state_dict(), model.state_dict())
-    assert same_state(ams.ams.bank.teachers[1].state_dict(), (step.evaluated_model() if averaged else model).state_dict())
+    assert same_state(
+        ams.ams.bank.teachers[1].state_dict(), (step.evaluated_model() if averaged else model).state_dict()
+    )
 
 
 def test_a_linear_probe_moves_only_the_head_and_its_teachers_are_heads():

@@ -54,7 +54,9 @@ def with_frozen_shared_backbone():
         lambda: patched(lambda model, forward: torch.compile(forward, backend="eager")),
         lambda: patched(lambda model, forward: torch.autocast("cpu")(forward)),
         lambda: patched(lambda model, forward: torch.no_grad()(forward)),
-        lambda: patched(lambda model, _, w=None: (lambda w: lambda x: x.flatten(1) @ w[:, :64].T)(model.linear.weight.detach())),
+        lambda: patched(
+            lambda model, _, w=None: (lambda w: lambda x: x.flatten(1) @ w[:, :64].T)(model.linear.weight.detach())
+        ),
         with_hook_on_the_student,
         with_frozen_shared_backbone,
     ],

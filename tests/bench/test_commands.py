@@ -101,7 +101,12 @@ def test_reproduce_keeps_reduced_figures_in_their_own_column(ams, tmp_path, name
     ams(line)
     header, *rows = csv.reader((tmp_path / "r" / f"{name}.csv").read_text().splitlines())
     row = next(row for row in rows if row[1] == measure)
-    assert "reduced" in header[4] and "fast" in header[4] and row[2:4] == [printed, "not run"] and 0 <= float(row[4]) <= 100
+    assert (
+        "reduced" in header[4]
+        and "fast" in header[4]
+        and row[2:4] == [printed, "not run"]
+        and 0 <= float(row[4]) <= 100
+    )
 
 
 def test_rows_that_a_paper_only_quotes_stay_quotations(ams):
@@ -109,7 +114,9 @@ def test_rows_that_a_paper_only_quotes_stay_quotations(ams):
 
 
 def test_bench_compares_every_contender(ams, tmp_path):
-    ams("bench --suite step,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 --rounds 1 --out b.csv")
+    ams(
+        "bench --suite step,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 --rounds 1 --out b.csv"
+    )
     rows = list(csv.reader((tmp_path / "b.csv").read_text().splitlines()))[1:]
     assert len(rows) == 24 and all("not installed" in row[5] or float(row[4]) > 0 for row in rows)
 
@@ -127,4 +134,7 @@ def test_help_does_not_load_torch_and_a_missing_extra_gives_its_install_line():
         return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
 
     assert "reproduce" in without("torch", "--help").stdout
-    assert without("typer", "demo").stderr == 'error: typer is not installed. In your clone of ams-addon, run: pip install ".[all]"\n'
+    assert (
+        without("typer", "demo").stderr
+        == 'error: typer is not installed. In your clone of ams-addon, run: pip install ".[all]"\n'
+    )

@@ -141,7 +141,9 @@ def cifar(root, x, y, hundred):
     rows = x.transpose(0, 3, 1, 2).reshape(len(x), -1)
     parts = {"train": slice(None)} if hundred else {f"data_batch_{n + 1}": slice(2 * n, 2 * n + 2) for n in range(5)}
     for name, part in (parts | {"test" if hundred else "test_batch": slice(None)}).items():
-        (folder / name).write_bytes(pickle.dumps({"data": rows[part], "fine_labels" if hundred else "labels": y[part].tolist()}))
+        (folder / name).write_bytes(
+            pickle.dumps({"data": rows[part], "fine_labels" if hundred else "labels": y[part].tolist()})
+        )
     names = {"fine_label_names" if hundred else "label_names": list("abcdefghij")}
     (folder / ("meta" if hundred else "batches.meta")).write_bytes(pickle.dumps(names))
 
@@ -191,7 +193,11 @@ def test_publishers_layouts(tmp_path, monkeypatch, name):
     if name not in ("mnist", "tinyimagenet"):
         with pytest.raises(ValueError, match="whole, unaltered"):  # these ten images fail the publisher's checksum
             load_dataset(None, tmp_path)
-        monkeypatch.setattr(getattr(torchvision.datasets, name.rstrip("01") if "cifar" in name else name), "check_integrity", lambda *_: True)
+        monkeypatch.setattr(
+            getattr(torchvision.datasets, name.rstrip("01") if "cifar" in name else name),
+            "check_integrity",
+            lambda *_: True,
+        )
     dataset = load_dataset("cifar10", tmp_path)
     assert dataset.name == name and len(dataset.classes) == 10
     assert_holds(dataset.train, x, y)

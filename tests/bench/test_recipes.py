@@ -24,7 +24,9 @@ def test_every_recipe_is_valid_and_survives_being_written_out():
 
 def test_every_row_of_every_experiment_is_valid():
     names = [name for name, _ in listing().rows]
-    assert {f"table{n}" for n in (*range(1, 15), "A1", "A2", "A3", "A4")} | {"figureA2", "figureA3", "figureA4"} < set(names)
+    assert {f"table{n}" for n in (*range(1, 15), "A1", "A2", "A3", "A4")} | {"figureA2", "figureA3", "figureA4"} < set(
+        names
+    )
     for experiment in map(Experiment.named, names):
         assert len({row.label for row in experiment.rows}) == len(experiment.rows)
         for row in experiment.rows:
@@ -101,7 +103,9 @@ def test_files_beyond_the_limits_are_refused(tmp_path, text, message):
         config_of(tmp_path / "bad.yaml")
 
 
-VALUES = st.text("0123456789.e-/[]{}:, abxyn~*&!'\"", max_size=12) | st.sampled_from([".nan", ".inf", "9" * 400, "2001-13-45", "!!int x", "!!timestamp x", "!!bool x"])
+VALUES = st.text("0123456789.e-/[]{}:, abxyn~*&!'\"", max_size=12) | st.sampled_from(
+    [".nan", ".inf", "9" * 400, "2001-13-45", "!!int x", "!!timestamp x", "!!bool x"]
+)
 
 
 @settings(max_examples=600)

@@ -20,7 +20,15 @@ from ams_bench.assembly import Split, build_trainer
 from ams_bench.data import load_dataset
 from support import quick_config
 
-RECIPES = ["pgd-ams", "trades-awp-s2o-ema-ams", "mart-ls-ams-l2", "pgd-te", "trades-sat", "pgd-der-ewc-lwf", "advcl-ams"]
+RECIPES = [
+    "pgd-ams",
+    "trades-awp-s2o-ema-ams",
+    "mart-ls-ams-l2",
+    "pgd-te",
+    "trades-sat",
+    "pgd-der-ewc-lwf",
+    "advcl-ams",
+]
 aten = torch.ops.aten
 
 
@@ -30,8 +38,14 @@ class Recorder(TorchDispatchMode):
         self.state = state
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        masked = operation in (aten.index.Tensor, aten.index_put_.default) and any(getattr(i, "dtype", 0) == torch.bool for i in args[1])
-        assert not masked and operation not in (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
+        masked = operation in (aten.index.Tensor, aten.index_put_.default) and any(
+            getattr(i, "dtype", 0) == torch.bool for i in args[1]
+        )
+        assert not masked and operation not in (
+            aten._local_scalar_dense.default,
+            aten.nonzero.default,
+            aten.equal.default,
+        )
         output = operation(*args, **(kwargs or {}))
         self.tape.append((operation, args, kwargs or {}, output))
         return output
@@ -87,6 +101,8 @@ def test_a_cuda_graph_trains_as_the_plain_step(recipe, compiled, digits_file, mo
     plain, tuned = trainer_for(recipe, digits_file, "cuda"), Acceleration.for_hardware(torch.device("cuda"), 10**6)
     monkeypatch.setattr(Acceleration, "for_hardware", lambda *_: replace(tuned, compile=compiled))
     replayed = trainer_for(recipe, digits_file, "cuda", "accelerate=true")
-    np.testing.assert_allclose([line["loss"] for line in replayed.fit()], [line["loss"] for line in plain.fit()], rtol=0.05)
+    np.testing.assert_allclose(
+        [line["loss"] for line in replayed.fit()], [line["loss"] for line in plain.fit()], rtol=0.05
+    )
     assert replayed.step.acceleration == replace(tuned, compile=compiled)
     assert replayed.step.replayed.captures and not replayed.step.replayed.failed

@@ -39,7 +39,10 @@ def runs(digits_file, tmp_path_factory):
         ("stuck", "pgd", ["optimizer.lr=0", "epochs=1"]),
         ("stuck-ams", "pgd-ams", ["optimizer.lr=0", "epochs=1", "ams.weight=1e-9"]),
     ):
-        made[name] = train(quick_config(f"cifar10-{recipe}", digits_file, "epochs=6", "batch_size=20", *more), folder / name)
+        made[name] = train(
+            quick_config(f"cifar10-{recipe}", digits_file, "epochs=6", "batch_size=20", "augment=none", *more),
+            folder / name,
+        )
         evaluate_run(made[name], Protocol(["pgd20"], curves=name == "ams"))
     return made
 
@@ -91,7 +94,15 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
     source = (tmp_path / "page.html").read_text()
     page = Page(source)
     assert HOSTILE in page.text and all(link.startswith("data:") for link in page.links) and "would rank" not in source
-    for section in ("best - final", "Accuracy per class", "share of the weight", "Stronger attacks", "FAA", "t-SNE", "were broken"):
+    for section in (
+        "best - final",
+        "Accuracy per class",
+        "share of the weight",
+        "Stronger attacks",
+        "FAA",
+        "t-SNE",
+        "were broken",
+    ):
         assert section in source
 
 
@@ -116,7 +127,11 @@ def test_the_page_in_a_real_browser(runs, tmp_path):
 
 def test_text_stays_text_in_every_table_format():
     table = Table(["name", "gap"], [[name, -1.5] for name in ("=cmd|' /C calc'!A0", "@x", "a_b & \\input{x}\n50%")])
-    assert [row[0][:2] for row in csv.reader(io.StringIO(table.csv()))][1:] == ["'=", "'@", "a_"] and ",-1.50" in table.csv()
+    assert [row[0][:2] for row in csv.reader(io.StringIO(table.csv()))][1:] == [
+        "'=",
+        "'@",
+        "a_",
+    ] and ",-1.50" in table.csv()
     assert r"| =cmd\|' /C calc'\!A0 | -1.50 |" in table.markdown()
     assert r"a\_b \& \textbackslash{}input\{x\} 50\% & -1.50 \\" in table.latex()
 
@@ -146,7 +161,11 @@ def as_if_standard(runs, tmp_path):
         (None, {}, "whole test set"),
         ("svhn", {}, "no Linf leaderboard"),
         ("cifar10", {"eps": 0.031}, "radius is 0.031"),
-        ("cifar10", {"correct": dict.fromkeys(["clean", "fast", "autoattack-adapted"], np.ones(10_000, bool))}, "AutoAttack was not run"),
+        (
+            "cifar10",
+            {"correct": dict.fromkeys(["clean", "fast", "autoattack-adapted"], np.ones(10_000, bool))},
+            "AutoAttack was not run",
+        ),
         ("cifar10", {"findings": ["Zero gradients."]}, "in doubt"),
     ],
 )
@@ -165,8 +184,17 @@ def test_a_comparable_result_is_ranked_and_exports_a_loader_that_needs_none_of_o
     write_report([run.folder], tmp_path / "page.html")
     assert "would rank 2 of" in (text := (tmp_path / "page.html").read_text()) and "2025-03-31" in text
     info = json.loads(export(run, tmp_path / "out", "Doe2027Stage", "best", {"authors": "J. Doe"}).read_text())
-    assert (info["eps"], info["clean_acc"], info["autoattack_acc"], info["additional_data"]) == ("8/255", "85.00", "73.50", False)
+    assert (info["eps"], info["clean_acc"], info["autoattack_acc"], info["additional_data"]) == (
+        "8/255",
+        "85.00",
+        "73.50",
+        False,
+    )
     torch.save(digits(4)[0], tmp_path / "out" / "x.pt")
     code = "import sys; sys.modules.update(ams_addon=None, ams_adapters=None, ams_bench=None); import torch, Doe2027Stage as m"
-    subprocess.run([sys.executable, "-c", code + "; torch.save(m.load_model()(torch.load('x.pt')), 'z.pt')"], cwd=tmp_path / "out", check=True)
+    subprocess.run(
+        [sys.executable, "-c", code + "; torch.save(m.load_model()(torch.load('x.pt')), 'z.pt')"],
+        cwd=tmp_path / "out",
+        check=True,
+    )
     assert torch.equal(torch.load(tmp_path / "out" / "z.pt"), load_model(run.weights("best"))(digits(4)[0]))

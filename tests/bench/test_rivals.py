@@ -87,7 +87,9 @@ def test_ewc(kind):
         anchor, fisher = copy.deepcopy(scene.model).eval(), [0.5 * each for each in fisher]
         for image, label in zip(scene.x_adv, scene.y, strict=True):
             log_p = anchor(image[None]).log_softmax(1)[0, label]
-            fisher = [f + log_p.exp().item() * g**2 / 16 for f, g in zip(fisher, gradients_of(log_p, anchor), strict=True)]
+            fisher = [
+                f + log_p.exp().item() * g**2 / 16 for f, g in zip(fisher, gradients_of(log_p, anchor), strict=True)
+            ]
         scene.next_epoch()
     scene.update()
 
@@ -120,7 +122,9 @@ def test_te(kind):
         scene.next_epoch()
         ensemble = 0.9 * ensemble + 0.1 * copy.deepcopy(scene.model).eval()(scene.x).softmax(1).detach()
         weight, target = 300 * math.exp(-5 * (1 - (epoch - 2) / 4) ** 2), ensemble / ensemble.sum(1, keepdim=True)
-        scene.check(lambda m, w=weight, e=target: scene.base(m) + w * ((scene.supervised(m).softmax(1) - e) ** 2).mean())
+        scene.check(
+            lambda m, w=weight, e=target: scene.base(m) + w * ((scene.supervised(m).softmax(1) - e) ** 2).mean()
+        )
 
 
 def test_te_joins_the_attack(kind):
@@ -135,8 +139,12 @@ def test_te_joins_the_attack(kind):
     torch.manual_seed(0)
     start = (scene.x + torch.empty_like(scene.x).uniform_(-0.1, 0.1)).clamp(0, 1).requires_grad_()
     q = model(start).softmax(1)
-    loss = (6 * kl(clean, q).mean() if kind is TRADES else F.nll_loss(q.log(), scene.y)) + 3000 * ((q - targets) ** 2).mean()
-    expected = (start + 0.01 * torch.autograd.grad(loss, start)[0].sign()).clamp(scene.x - 0.1, scene.x + 0.1).clamp(0, 1)
+    loss = (6 * kl(clean, q).mean() if kind is TRADES else F.nll_loss(q.log(), scene.y)) + 3000 * (
+        (q - targets) ** 2
+    ).mean()
+    expected = (
+        (start + 0.01 * torch.autograd.grad(loss, start)[0].sign()).clamp(scene.x - 0.1, scene.x + 0.1).clamp(0, 1)
+    )
     assert ((crafted - expected).abs() < 1e-6).float().mean() > 0.99
 
 
@@ -196,7 +204,11 @@ def test_gcrs_pursuit_matches_one_on_explicit_gradients(kind):
         if (best := (gradients @ residual).argmax()) in chosen:
             break
         chosen.append(best)
-        while (weights := np.linalg.solve(gradients[chosen] @ gradients[chosen].T + 0.5 * np.eye(len(chosen)), gradients[chosen] @ total)).min() < 0:
+        while (
+            weights := np.linalg.solve(
+                gradients[chosen] @ gradients[chosen].T + 0.5 * np.eye(len(chosen)), gradients[chosen] @ total
+            )
+        ).min() < 0:
             del chosen[weights.argmin()]
         residual = total - weights @ gradients[chosen]
     ours = match_gradient(*part._gradient_factors(examples), picks=6)

@@ -36,7 +36,9 @@ def final(run):
 @pytest.fixture(scope="module")
 def generated(digits_file):
     arrays = np.load(digits_file)
-    np.savez(digits_file.with_name("generated.npz"), image=(arrays["x_test"] * 255).astype(np.uint8), label=arrays["y_test"])
+    np.savez(
+        digits_file.with_name("generated.npz"), image=(arrays["x_test"] * 255).astype(np.uint8), label=arrays["y_test"]
+    )
     return digits_file.with_name("generated.npz")
 
 
@@ -86,19 +88,28 @@ def test_kills_at_any_moment_change_nothing(recipe, digits_file, tmp_path):
     for name in ("best", "final"):
         assert resumed.weights(name).read_bytes() == unbroken.weights(name).read_bytes()
     assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
-    assert [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")] == list(range(1, 13))
+    assert [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")] == list(
+        range(1, 13)
+    )
 
 
 def test_a_run_holds_what_the_manual_says_and_never_trains_on_its_held_out_images(digits_file, tmp_path):
     run = train(quick_config("cifar10-pgd-ams", digits_file), tmp_path / "a")
-    assert {"config.yaml", "metrics.jsonl", "checkpoint.pt", "best.safetensors", "final.safetensors"} < {p.name for p in run.folder.iterdir()}
-    assert [(line["epoch"], line["teachers"], line["train_images"]) for line in run.history] == [(1, 0, 180), (2, 1, 180)]
+    assert {"config.yaml", "metrics.jsonl", "checkpoint.pt", "best.safetensors", "final.safetensors"} < {
+        p.name for p in run.folder.iterdir()
+    }
+    assert [(line["epoch"], line["teachers"], line["train_images"]) for line in run.history] == [
+        (1, 0, 180),
+        (2, 1, 180),
+    ]
 
     arrays = dict(np.load(digits_file))
     arrays["x_train"][run.record["held_out"]] = 0.3
     arrays["x_test"][:] = 0.3
     np.savez(tmp_path / "changed.npz", **arrays)
-    assert same_state(final(train(quick_config("cifar10-pgd-ams", tmp_path / "changed.npz"), tmp_path / "b")), final(run))
+    assert same_state(
+        final(train(quick_config("cifar10-pgd-ams", tmp_path / "changed.npz"), tmp_path / "b")), final(run)
+    )
 
 
 def test_a_folder_that_holds_something_else_is_refused_and_left_alone(digits_file, tmp_path):
@@ -128,7 +139,9 @@ def test_torchrun(digits_file, tmp_path):
     alone = train(config, tmp_path / "alone")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "ams_bench"]
-    output = subprocess.check_output([*launcher, "train", alone.folder / "config.yaml", "--out", tmp_path / "two"], text=True)
+    output = subprocess.check_output(
+        [*launcher, "train", alone.folder / "config.yaml", "--out", tmp_path / "two"], text=True
+    )
     run = Run.open(tmp_path / "two")
     assert run.finished and run.record["processes"] == 2 and output.count("epoch 3/3") == 1
     assert [line["train_images"] for line in run.history] == [180] * 3
@@ -148,7 +161,9 @@ def test_pretraining_records_its_deviation_and_cannot_be_mistaken_for_a_classifi
 
 
 @pytest.mark.parametrize("mode", ["slf", "alf", "alf-ams", "aff", "aff-ams"])
-def test_fine_tuning_on_half_the_labels_and_linear_modes_leave_the_encoder_alone(mode, pretrained, digits_file, tmp_path):
+def test_fine_tuning_on_half_the_labels_and_linear_modes_leave_the_encoder_alone(
+    mode, pretrained, digits_file, tmp_path
+):
     config = quick_config(f"cifar10-advcl-{mode}", digits_file, f"init={pretrained.folder}", "label_fraction=0.5")
     run, before = train(config, tmp_path), final(pretrained)
     changed = {name for name, tensor in final(run).items() if not torch.equal(tensor, before[name])}

@@ -88,7 +88,9 @@ class FastPath:
         # Read on every call, because OAAT changes them as it goes.
         self._pgd = PGD(threat, pgd.max_iter, float(pgd.eps_step), "uniform" if pgd.num_random_init else "clean")
         labels = classifier.reduce_labels(check_and_transform_label_format(y, nb_classes=classifier.nb_classes))
-        batch = Batch(torch.from_numpy(x.astype(np.float32)), torch.from_numpy(labels)).map(lambda tensor: tensor.to(classifier.device))
+        batch = Batch(torch.from_numpy(x.astype(np.float32)), torch.from_numpy(labels)).map(
+            lambda tensor: tensor.to(classifier.device)
+        )
         if not self._engines:
             self._engine(self.model, self._preprocess(batch.x))
         if self._replayed and len(x) == self.batch_size:

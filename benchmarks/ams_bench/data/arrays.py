@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ams_addon.training import Pool
 from ams_bench.data.dataset import Dataset
-from ams_bench.data.memory import check_fits
+from ams_bench.memory import check_array_fits
 
 MAX_CLASSES = 100_000
 _CHANNEL_COUNTS = (1, 3)
@@ -72,7 +72,7 @@ def as_labels(array: np.ndarray, name: str) -> np.ndarray:
 def make_pool(images: np.ndarray, labels: np.ndarray | None, split: str, size: int | None) -> Pool:
     x = as_images(images, f"x_{split}")
     if size is not None and x.shape[2:] != (size, size):
-        check_fits(len(x) * x.shape[1] * size**2 * x.element_size(), f"x_{split} at {size} pixels")
+        check_array_fits(len(x) * x.shape[1] * size**2 * x.element_size(), f"x_{split} at {size} pixels")
         resized = (F.interpolate(chunk.float(), size, mode="bilinear", antialias=True) for chunk in x.split(1024))
         x = torch.cat([chunk.round().byte() if x.dtype == torch.uint8 else chunk.clamp(0, 1) for chunk in resized])
     return Pool(x, None if labels is None else torch.from_numpy(as_labels(labels, f"y_{split}")))
@@ -89,9 +89,12 @@ def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     with readable_archive(path) as archive:
-        check_fits(sum(member.file_size for member in archive.infolist()), str(path))
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
+        check_array_fits(sum(member.file_size for member in archive.infolist()), str(path))
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+        except (ValueError, MemoryError, OSError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
 
 
 def load_npz(path: Path, size: int | None) -> Dataset:

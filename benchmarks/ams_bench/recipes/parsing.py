@@ -11,12 +11,13 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**18, 10_000, 20
 
 def parse_yaml(text: bytes | str, source: str) -> Any:
     try:
-        _check_shape(yaml.compose(text, yaml.SafeLoader), source)
-        return yaml.safe_load(text)
+        if not (fault := _shape_fault(yaml.compose(text, yaml.SafeLoader))):
+            return yaml.safe_load(text)
     except RecursionError:
         raise ValueError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three from tagged values
         raise ValueError(f"{source} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
+    raise ValueError(f"{source} {fault}.")
 
 
 def read_yaml(path: Path) -> Settings:
@@ -40,20 +41,21 @@ def parse_assignment(assignment: str) -> Settings:
     return value
 
 
-def _check_shape(root: yaml.Node | None, source: str) -> None:
+def _shape_fault(root: yaml.Node | None) -> str | None:
     """Aliases let a short file stand for a huge one, and PyYAML silently keeps the last of two equal keys."""
     pending, count = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
         count += 1
         if depth > MAX_DEPTH or count > MAX_VALUES:
-            raise ValueError(f"{source} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+            return f"has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"
         if isinstance(node, yaml.MappingNode):
             seen = set()
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                    raise ValueError(f"{source}, line {key.start_mark.line + 1}: this key is repeated, or not a name.")
+                    return f"has, on line {key.start_mark.line + 1}, a key that is repeated or is not a name"
                 seen.add(key.value)
                 pending.append((value, depth + 1))
         elif isinstance(node, yaml.SequenceNode):
             pending.extend((item, depth + 1) for item in node.value)
+    return None
