@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ams_addon.attacks.threat import ThreatModel
+from ams_addon.attacks.threat import ThreatModel, largest_per_sample
 
 Start = Literal["uniform", "gaussian", "clean"]
 Classifier = Callable[[Tensor], Tensor]
@@ -18,13 +18,14 @@ def ascend(
     loss_at: Callable[[Tensor], Tensor], x: Tensor, start: Tensor, threat: ThreatModel, step_sizes: Iterable[float]
 ) -> Tensor:
     """Climb `loss_at` from `start`, staying within `threat` of `x`. Only the input's gradient is computed."""
-    x_adv = start.detach()
-    for step_size in step_sizes:
+    x_adv, project = start.detach(), threat.projection(x)
+    for step, step_size in enumerate(step_sizes):
         with torch.enable_grad():
             point = x_adv.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(loss_at(point).sum(), point)
-        # In half precision the KL's gradient can vanish near x; moving outward gets such a sample going.
-        x_adv = threat.project(x_adv + step_size * threat.direction(gradient, fallback=x_adv - x), x)
+        if step == 0:  # in half precision the KL's gradient can vanish so near x; moving outward gets it going
+            gradient = torch.where(largest_per_sample(gradient) > 0, gradient, x_adv - x)
+        x_adv = project(x_adv.add(threat.direction(gradient), alpha=step_size))
     return x_adv
 
 
@@ -74,5 +75,5 @@ class PGD:
         if self.start == "uniform":
             start = self.threat.random_point(x)
         elif self.start == "gaussian":
-            start = self.threat.project(x + 0.001 * torch.randn_like(x), x)
+            start = self.threat.projection(x)(x + 0.001 * torch.randn_like(x))
         return ascend(loss_at, x, start, self.threat, [self.step_size or self.threat.default_step] * self.steps)

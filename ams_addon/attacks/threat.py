@@ -1,6 +1,7 @@
 """What an attacker may do: a norm, a radius and the bounds of valid inputs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,10 @@ def format_radius(eps: float) -> str:
 
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def largest_per_sample(values: Tensor) -> Tensor:
+    return values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
 
 
 @dataclass(frozen=True, init=False)
@@ -84,24 +89,26 @@ class ThreatModel:
         in_bounds = (x_adv >= self.bounds[0] - _ROUNDING) & (x_adv <= self.bounds[1] + _ROUNDING)
         return (self.size(x_adv - x) <= self.eps + slack) & in_bounds.reshape(len(x), -1).all(1)
 
-    def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
+    def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The function that brings a point back into the ball around `x`, and into the bounds."""
         if self.norm == "Linf":
-            delta = (x_adv - x).clamp(-self.eps, self.eps)
-        else:
-            delta = x_adv.clamp(*self.bounds) - x  # first, so that none of the radius is spent outside the bounds
-            length = _per_sample(self.size(delta), x)
-            delta = torch.where(length > self.eps, delta * (self.eps / length), delta)
-        return (x + delta).clamp(*self.bounds)
+            low, high = (x - self.eps).clamp(*self.bounds), (x + self.eps).clamp(*self.bounds)
+            return lambda point: point.clamp(low, high)
 
-    def direction(self, gradient: Tensor, fallback: Tensor) -> Tensor:
-        """The unit step of steepest ascent; along `fallback` for a sample whose gradient is all zero or NaN."""
+        def shrink(point: Tensor) -> Tensor:
+            delta = point.clamp(*self.bounds) - x  # first, so that none of the radius is spent outside the bounds
+            length = _per_sample(self.size(delta), x)
+            return x.addcmul(delta, torch.where(length > self.eps, self.eps / length, 1.0)).clamp(*self.bounds)
+
+        return shrink
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The unit step of steepest ascent. A NaN in the gradient counts as zero."""
         gradient = gradient.nan_to_num(0.0)
-        axes = tuple(range(1, gradient.ndim))
-        gradient = torch.where(gradient.abs().amax(axes, keepdim=True) > 0, gradient, fallback)
         if self.norm == "Linf":
-            return gradient.sign()
+            return gradient.sign_()
         # Rescaling first keeps tiny gradients from underflowing when squared.
-        gradient = (gradient / gradient.abs().amax(axes, keepdim=True)).nan_to_num(0.0)
+        gradient = (gradient / largest_per_sample(gradient)).nan_to_num(0.0)
         return gradient / _per_sample(self.size(gradient), gradient).clamp(min=1.0)
 
     def random_point(self, x: Tensor) -> Tensor:

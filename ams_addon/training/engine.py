@@ -1,8 +1,9 @@
 """Runs a model with the chosen precision, layout and compilation. Logits always come back as float32."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ams_addon.isolation import eval_mode, preserved_buffers, set_mode
 from ams_addon.outputs import select_logits
 from ams_addon.snapshot import frozen_copy, halve, lay_out, tensors_of
+from ams_addon.training.cpu import Bf16Detours, images_per_chunk
 from ams_addon.training.frozen_norm import lighten_batchnorm
 
 AttackMode = Literal["eval", "batch", "train"]
@@ -43,6 +45,7 @@ class Engine:
     def __init__(self, model: nn.Module, bf16: bool, channels_last: bool, compiled_batch: int | None) -> None:
         self.model, self.bf16, self.channels_last, self.compiled_batch = model, bf16, channels_last, compiled_batch
         self._twin: nn.Module | None = None
+        self._chunks: dict[tuple[type, torch.Size], float] = {}
         if channels_last:
             lay_out(model, torch.channels_last)
 
@@ -50,11 +53,24 @@ class Engine:
         return self.run(self.model, x, *more)
 
     def run(self, module: nn.Module, x: Tensor, *more: Any) -> Tensor:
+        """Run the model, or a copy or piece of it."""
+        if x.is_cpu and (self.bf16 or self.channels_last) and not module.training and len(x) > 2:
+            if (key := (type(module), x.shape[1:])) not in self._chunks:
+                self._chunks[key] = images_per_chunk(lambda few: self._run_whole(module, few, *more), module, x)
+            if len(x) > self._chunks[key]:
+                chunks = x.tensor_split(math.ceil(len(x) / self._chunks[key]))
+                return torch.cat([self._run_whole(module, chunk, *more) for chunk in chunks])
+        return self._run_whole(module, x, *more)
+
+    def _run_whole(self, module: nn.Module, x: Tensor, *more: Any) -> Tensor:
         if self.channels_last and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         call = _compiled_call() if len(x) == self.compiled_batch else _call
-        # A cached cast would outlive AWP's change of the weights.
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+        with ExitStack() as stack:
+            if self.bf16:  # a cached cast would outlive AWP's change of the weights
+                stack.enter_context(torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False))
+                if x.is_cpu and call is _call and torch.is_grad_enabled():
+                    stack.enter_context(Bf16Detours())
             logits = select_logits(call(module, x, *more))
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 

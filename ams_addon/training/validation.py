@@ -16,6 +16,7 @@ def validate(engine: Engine, x: Tensor, y: Tensor, threat: ThreatModel, batch_si
     share = slice(ranks.rank(), None, ranks.world_size())
     images, labels = as_floats(x[share].to(device)), y[share].to(device)
     plain = Engine(engine.model, bf16=False, channels_last=False, compiled_batch=None)
+    plain.channels_last = engine.channels_last  # set afterwards, so that no weight moves under a recorded graph
 
     def correct(inputs: Tensor, truth: Tensor) -> Tensor:
         with torch.no_grad():
@@ -26,6 +27,9 @@ def validate(engine: Engine, x: Tensor, y: Tensor, threat: ThreatModel, batch_si
         counts = torch.stack([clean.sum(), clean.new_zeros((), dtype=torch.long)])
         for rows in clean.nonzero()[:, 0].split(batch_size):  # a misclassified image needs no attack
             if len(rows):
-                counts[1] += correct(PGD(threat, steps=20)(frozen, images[rows], labels[rows]), labels[rows]).sum()
+                # cuDNN would tune itself anew for each size of the last batch, so on a GPU it is filled up.
+                filled = rows[torch.arange(batch_size, device=device) % len(rows)] if images.is_cuda else rows
+                x_adv = PGD(threat, steps=20)(frozen, images[filled], labels[filled])
+                counts[1] += correct(x_adv, labels[filled])[: len(rows)].sum()
     clean_count, robust_count = ranks.total(counts).tolist()
     return {"val_clean": clean_count / len(x), "val_pgd20": robust_count / len(x)}

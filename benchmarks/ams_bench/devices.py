@@ -1,9 +1,12 @@
 """Picks this process's device, and joins the other processes under `torchrun`."""
 
+import datetime
 import os
 
 import torch
 import torch.distributed as dist
+
+_PATIENCE = datetime.timedelta(hours=12)  # ranks can finish their shares of AutoAttack far apart
 
 
 def start_device() -> torch.device:
@@ -12,5 +15,5 @@ def start_device() -> torch.device:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     return device

@@ -96,12 +96,17 @@ def plan(recipe: str, grids: Sequence[str], assignments: Sequence[str], out: Pat
     if (count := reduce(lambda total, axis: total * len(axis), axes, 1)) > MAX_CELLS:
         raise ValueError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
     base, cells = resolve(recipe), []
+    announced: set[str] = set()
     for choices in itertools.product(*axes):
         chosen: Settings = reduce(merge, map(parse_assignment, [*assignments, *choices]), {})
         settings = merge(base, chosen)
         model = make_config(settings).model or ""
         if model.startswith("timm/") and "optimizer" not in base and "name" not in (chosen.get("optimizer") or {}):
-            settings = merge(merge(family_defaults(model), base), chosen)
+            defaults = family_defaults(model)
+            settings = merge(merge(defaults, base), chosen)
+            if defaults and model not in announced:
+                announced.add(model)
+                say(f"{model} trains with AdamW, warm-up and clipping. --set optimizer.name=sgd keeps the recipe's.")
         cells.append(Cell(out / _folder_name(choices), settings, protocol))
     return cells
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from ams_addon.attacks import PGD
 from ams_addon.methods import TRADES, AMSPart
-from ams_addon.training import Acceleration
+from ams_addon.training import Acceleration, cpu
 from support import Net, digits, make_step
 
 X, Y = digits(16)
@@ -75,3 +75,34 @@ def test_only_long_runs_pay_for_compilation():
     if torch.cuda.is_available():
         short, long = (Acceleration.for_hardware(torch.device("cuda"), steps) for steps in (500, 10**5))
         assert (short.graph, short.compile, long.graph, long.compile) == (True, False, True, True)
+
+
+class Mixed(nn.Module):
+    """With both of the layers that take a detour in bf16."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.depthwise = nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 3, stride=2, groups=8)
+
+    def forward(self, x):
+        tokens = self.depthwise(self.stem(x)).flatten(2)[:, None]
+        return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1)
+
+
+def batch_dependent():
+    model = Net()
+    model.norm = nn.BatchNorm2d(6, track_running_stats=False)
+    return model
+
+
+@pytest.mark.parametrize(("build", "split"), [(Net, True), (Mixed, True), (batch_dependent, False)])
+def test_the_cpus_chunks_and_detours_compute_the_same_function(build, split, monkeypatch):
+    monkeypatch.setattr(cpu, "_LARGEST_CHUNK_BYTES", 3000)
+    model, x, sizes = build().eval(), X.clone().requires_grad_(), []
+    expected = model(x)
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    with TUNED.engine(model).frozen() as frozen:
+        logits = frozen(x)
+    assert (max(sizes) < len(X)) == split
+    torch.testing.assert_close(logits, expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(z[:, 0].sum(), x) for z in (logits, expected)), atol=0.01, rtol=0)

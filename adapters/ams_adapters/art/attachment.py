@@ -63,6 +63,8 @@ class _Attachment:
         self._interval_unknown = interval is None and options.get("epochs") is None
         self.ams = AMS(self.model, weight, 1 if self._interval_unknown else interval, **options)
         self._fast = FastPath(host, self.model) if fast else None
+        if self._fast:
+            self.ams.bank.call = self._fast.teach
         self._steps_done = self._steps_per_epoch = 0
 
     def wrap(self, fit: Callable[..., Any]) -> Callable[..., Any]:

@@ -57,6 +57,9 @@ class FastPath:
     def run(self, model: nn.Module, x: Tensor) -> Tensor:
         return self._engine(model, x)(x)
 
+    def teach(self, teacher: nn.Module, x: Tensor) -> Tensor:
+        return self._engine(self.model, x).run(teacher, x)
+
     @contextmanager
     def replacing_attacks(self) -> Iterator[None]:
         if self.host.is_fbf:

@@ -186,7 +186,7 @@ class _Session:
                 x_adv = attack.run(x, y, self.result.seed + number).nan_to_num(0.0)
                 # A stray point is pulled back in and judged there: dropping it would flatter the model.
                 stray = ~self.threat.contains(x_adv, x)
-                x_adv[stray] = self.threat.project(x_adv[stray], x[stray]) if stray.any() else x[stray]
+                x_adv[stray] = self.threat.projection(x)(x_adv)[stray]
                 predicted = self.subject.logits(x_adv).argmax(1)
                 broken = (predicted != y) & self.threat.contains(x_adv, x)
                 correct[correct.clone()] = ~broken.cpu()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from ams_adapters.robustbench import evaluate
@@ -41,6 +42,7 @@ def evaluations(workload: Workload) -> Iterator[Comparison]:
     import pyautoattack
 
     model, x, y, threat = _subject(workload)
+    torch.backends.cudnn.benchmark = False  # attacks shrink their batches as images fall
     robust, seconds = (
         dict.fromkeys(("stock", "autoattack", "fast"), 0),
         dict.fromkeys(("stock", "autoattack", "fast"), 0.0),

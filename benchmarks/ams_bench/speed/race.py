@@ -35,8 +35,6 @@ class Workload:
     ) -> "Workload":
         device = start_device()
         ModelSpec(model)
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True  # for the peers as well
         return cls(device, model, batch_size or (128 if device.type == "cuda" else 32), image_size, rounds, run, images)
 
     @property
@@ -95,6 +93,7 @@ def timed(work: Work, device: torch.device) -> tuple[float, int]:
 
 def race(title: str, contenders: Mapping[str, Work], workload: Workload) -> dict[str, Timing]:
     """The median time of one step. Each contender runs `workload.steps` of them a call."""
+    torch.backends.cudnn.benchmark = True  # for the peers as well
     samples: dict[str, list[tuple[float, int]]] = {name: [] for name in contenders}
     with progress(title) as update:
         for turn in range(workload.rounds + 1):

@@ -11,6 +11,7 @@ from ams_addon.training import Pool
 from ams_bench.assembly import Split, build_trainer
 from ams_bench.config import make_config
 from ams_bench.data import Dataset
+from ams_bench.progress import duration
 from ams_bench.recipes import resolve
 from ams_bench.speed import peers
 from ams_bench.speed.race import Comparison, Work, Workload, race
@@ -63,7 +64,8 @@ def against_peers(workload: Workload) -> Iterator[Comparison]:
         note = "" if name in timings else peers.TORCHATTACKS_MISSING
         yield Comparison("PGD-10 step", timings["ours"], name, timings.get(name), note)
     added = (timings["taught"].seconds / timings["ours"].seconds - 1) / 2  # the schedule averages 4.5 teachers
-    note = f"AMS adds {added:+.1%} over the paper's schedule"
+    whole_run = duration(timings["ours"].seconds * (1 + added) * 200 * 50_000 / workload.batch_size)
+    note = f"AMS adds {added:+.1%} over the paper's schedule, whose steps would take {whole_run}"
     yield Comparison("PGD-10 step, nine teachers", timings["taught"], "our step without them", timings["ours"], note)
 
 
