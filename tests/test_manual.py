@@ -1,0 +1,114 @@
+"""Runs the code in the README and the docs."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import typer.main
+
+from ams_addon.training import Part
+from ams_bench.cli import app
+from ams_bench.config import make_config
+from ams_bench.recipes import resolve
+from hosts import ART_TRAINERS, X, Y, classifier, our_pgd
+from support import Net
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [(page.name, block) for page in PAGES for block in pattern.findall(page.read_text(encoding="utf-8"))]
+
+
+def commands(language):
+    lines = (line.removeprefix("$ ") for _, block in blocks(language) for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ams ")]
+
+
+def marks_for(code):
+    return [pytest.mark.full] if "import torchattacks" in code else []
+
+
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=page + "-torchattacks" * len(marks_for(code)), marks=marks_for(code)) for page, code in blocks("python")]
+)
+def test_python_blocks(code, tmp_path, monkeypatch):
+    if marks_for(code):
+        pytest.importorskip("torchattacks")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Part, "registry", dict(Part.registry))
+    model = Net()
+    yours = {  # what the manual assumes the reader has
+        "torch": torch,
+        "F": torch.nn.functional,
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.01),
+        "attack": our_pgd(model),
+        "loader": torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 12),
+        "trainer": ART_TRAINERS["trades"](classifier(), tmp_path),
+        "epochs": 2,
+        **dict.fromkeys(["x", "generated_x"], X),
+        **dict.fromkeys(["y", "generated_y"], Y),
+        "x_train": X.numpy(),
+        "y_train": Y.numpy(),
+    }
+    exec(code, yours | {"__name__": __name__})
+
+
+def test_bash_blocks_in_order_on_small_data(digits_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(digits_file, "mine.npz")
+    arrays = np.load(digits_file)
+    np.savez("1m.npz", image=(255 * arrays["x_test"]).astype(np.uint8), label=arrays["y_test"])
+    small = "--data mine.npz --set model=small --set epochs=2 --set batch_size=60 --set train_images=60"
+    shrink = {
+        "train": small,
+        "eval": "--images 4 --checkpoint best",
+        "sweep": f"{small} --set attack.steps=1 --set epochs=1 --images 4",
+        "reproduce": f"{small} --estimate --only CIFAR-10",
+        "bench": "--suite teachers --model small --rounds 1",
+    }
+    ran = set()
+    for words in commands("bash"):
+        if (key := tuple(words)) not in ran:
+            ran.add(key)
+            assert not app([*words, *shrink.get(words[0], "").split()], standalone_mode=False), words
+    assert {"train", "eval", "report", "sweep", "reproduce", "bench"} <= {words[0] for words in ran}
+
+
+@pytest.mark.parametrize("words", commands("console"), ids=" ".join)
+def test_commands_that_need_downloads_a_cluster_or_hours_at_least_parse(words):
+    context = typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
+    if "recipe" in context.params:
+        make_config(resolve(context.params["recipe"], context.params["assignments"] or []))
+
+
+def test_yaml_blocks_are_recipes(tmp_path):
+    for _, text in blocks("yaml"):
+        (tmp_path / "recipe.yaml").write_text(text)
+        assert make_config(resolve(str(tmp_path / "recipe.yaml"))).epochs
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="ast.unparse brackets tuples differently")
+def test_the_api_reference_is_current():
+    generated = runpy.run_path(str(ROOT / "docs" / "generate_api.py"))["render"]()
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == generated, "run python docs/generate_api.py"
