@@ -39,7 +39,11 @@ def marks_for(code):
 
 
 @pytest.mark.parametrize(
-    "code", [pytest.param(code, id=page + "-torchattacks" * len(marks_for(code)), marks=marks_for(code)) for page, code in blocks("python")]
+    "code",
+    [
+        pytest.param(code, id=page + "-torchattacks" * len(marks_for(code)), marks=marks_for(code))
+        for page, code in blocks("python")
+    ],
 )
 def test_python_blocks(code, tmp_path, monkeypatch):
     if marks_for(code):

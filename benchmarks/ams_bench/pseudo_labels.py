@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -44,21 +46,15 @@ def make_pseudo_labels(config: Config, dataset: Dataset, pool: Pool, device: tor
     identity = simclr.settings() | {"data": None} if source == "simclr" else source
     folder = cache_folder("pseudo-labels", digest(dataset.fingerprint, np.asarray(pool.rows).tolist(), identity))
     cached = folder / f"labels-{digest(config.pseudo_labels.counts, config.seed)}.pt"
-    if not all(ranks.gather_objects(cached.exists())):
-        encoder: Any
-        if source == "simclr":
-            say(f"Pseudo-labels need an encoder first: {simclr.epochs} epoch(s) of plain SimCLR.")
-            state, spec, _ = read_weights(train(simclr, folder / "simclr").weights("final"))
-            assert spec is not None
-            encoder = spec.build()
-            encoder.load_state_dict(state)
-        else:
-            encoder = _timm_encoder(source, dataset)
-        labels = ranks.gather_objects(cluster(_features(encoder, pool, device), config) if ranks.rank() == 0 else None)
-        if ranks.rank() == 0:
-            save_tensors(labels[0], cached)
-        return labels[0]
-    return load_tensors(cached)
+    first_rank = ranks.rank() == 0
+    with FileLock(folder / "lock") if first_rank else nullcontext():  # a paired run waits, then finds them cached
+        labels = ranks.gather_objects(load_tensors(cached) if first_rank and cached.exists() else None)[0]
+        if labels is None:
+            encoder = _simclr_encoder(simclr, folder, train) if source == "simclr" else _timm_encoder(source, dataset)
+            if first_rank:
+                save_tensors(labels := cluster(_features(encoder, pool, device), config), cached)
+            labels = ranks.gather_objects(labels)[0]
+    return labels
 
 
 def cluster(features: Tensor, config: Config) -> Tensor:
@@ -79,6 +75,15 @@ def _simclr_config(config: Config) -> Config:
     epochs = math.ceil(config.epochs * SIMCLR_SHARE_OF_EPOCHS)
     settings = {key: value for key, value in config.settings().items() if key not in (*PARTS, "advcl", "pseudo_labels")}
     return make_config(settings | {"method": "simclr", "epochs": epochs})
+
+
+def _simclr_encoder(config: Config, folder: Path, train: Train) -> nn.Module:
+    say(f"Pseudo-labels need an encoder first: {config.epochs} epoch(s) of plain SimCLR.")
+    state, spec, _ = read_weights(train(config, folder / "simclr").weights("final"))
+    assert spec is not None
+    encoder = spec.build()
+    encoder.load_state_dict(state)
+    return encoder
 
 
 def _timm_encoder(source: str, dataset: Dataset) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import json
 
 import numpy as np
 import pytest
@@ -91,8 +92,8 @@ def test_a_zoo_name_is_evaluated_from_a_local_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("preprocessing", PREPROCESSINGS)
 def test_our_imagenet_images_are_its_loaders(robustbench, tmp_path, preprocessing):
     names = (package_folder() / "helper_files/imagenet_test_image_ids.txt").read_text().split()
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    for wnid in json.loads((package_folder() / "helper_files/imagenet_class_to_id_map.json").read_text()):
+        (tmp_path / wnid).mkdir()  # its loader numbers the classes by the folders that it finds
     for name in names[:3]:
         Image.fromarray(np.random.randint(256, size=(300, 340, 3), dtype=np.uint8)).save(tmp_path / name, "JPEG")
     theirs = robustbench.loaders.CustomImageFolder(str(tmp_path), robustbench.data.PREPROCESSINGS[preprocessing])

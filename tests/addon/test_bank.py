@@ -64,6 +64,7 @@ def test_a_state_that_does_not_fit_is_refused_and_the_bank_kept():
         ({"max_teachers": 2}, [2, 3], 0),
         ({"offload": True}, [0, 1, 2, 3], 0),
         ({"dtype": torch.bfloat16}, [0, 1, 2, 3], 0.05),
+        ({"dtype": torch.float16}, [0, 1, 2, 3], 0.01),
     ],
 )
 def test_memory_can_be_bounded(options, kept, tolerance):
@@ -106,7 +107,7 @@ def test_ams_is_the_weighted_loss_of_its_bank():
 
 def test_the_defaults_teach():
     assert [AMS(Net(), epochs=epochs).bank.interval for epochs in (3, 20, 200)] == [1, 2, 20]
-    with pytest.raises(ValueError, match="interval= .* or epochs="):
+    with pytest.raises(ValueError, match=r"interval= .* or epochs="):
         AMS(Net())
     with pytest.warns(UserWarning, match="No teacher will join"):
         AMS(Net(), epochs=1)

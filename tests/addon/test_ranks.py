@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 
 from ams_adapters.robustbench import evaluate
 from ams_addon import AMS
@@ -54,6 +55,16 @@ def observe(rank, world):
         ams.end_epoch()
         if rank == 0:
             ams.bank(X)  # a teacher that communicated would hang here
+        torch.manual_seed(0)
+        sharded = Net()
+        expected = copy.deepcopy(sharded).eval()(X).detach()
+        if hasattr(fsdp, "fully_shard"):
+            fsdp.fully_shard(sharded, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+            with pytest.raises(ValueError, match="factory="):
+                AMS(sharded, interval=1)
+            bank = AMS(sharded, interval=1, factory=Net).bank
+            bank.end_epoch()
+            torch.testing.assert_close(bank(X)[0], expected)
         seen["ddp teacher"] = copy.deepcopy(ams.state_dict()["teachers"][1])
     return seen
 

@@ -81,7 +81,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     trainer = trainer_for(folder=tmp_path)
-    with pytest.raises(FloatingPointError, match="epoch 2. Epoch 1 is saved"):
+    with pytest.raises(FloatingPointError, match=r"epoch 2. Epoch 1 is saved"):
         trainer.fit(on_epoch=lambda _: trainer.step.model.linear.bias.data.fill_(torch.inf))
     assert trainer_for(folder=tmp_path).step.model.linear.bias.isfinite().all()
 

@@ -96,7 +96,8 @@ def test_a_sweep_through_submitit(ams, tmp_path):
     ],
 )
 def test_reproduce_keeps_reduced_figures_in_their_own_column(ams, tmp_path, name, only, measure, printed):
-    line = f"reproduce {name} --only '{only}' --data DATA --data svhn=DATA --set model=small {SMALL} --fast --images 20 --out r"
+    line = f"reproduce {name} --only '{only}' --data DATA --data svhn=DATA --set model=small {SMALL}"
+    line += " --fast --images 20 --out r"
     assert "Rough cost" in ams(line + " --estimate") and not (tmp_path / "r").exists()
     ams(line)
     header, *rows = csv.reader((tmp_path / "r" / f"{name}.csv").read_text().splitlines())
@@ -115,7 +116,8 @@ def test_rows_that_a_paper_only_quotes_stay_quotations(ams):
 
 def test_bench_compares_every_contender(ams, tmp_path):
     ams(
-        "bench --suite step,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 --rounds 1 --out b.csv"
+        "bench --suite step,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 "
+        "--rounds 1 --out b.csv"
     )
     rows = list(csv.reader((tmp_path / "b.csv").read_text().splitlines()))[1:]
     assert len(rows) == 24 and all("not installed" in row[5] or float(row[4]) > 0 for row in rows)

@@ -93,7 +93,7 @@ def test_an_array_that_claims_to_be_huge_is_refused_unread(tmp_path):
     np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": (10**12, 32, 32, 3)})
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.writestr("x_train.npy", header.getvalue())
-    with pytest.raises(ValueError, match="huge.npz"):
+    with pytest.raises(ValueError, match=r"huge.npz"):
         load_dataset(None, tmp_path / "huge.npz")
 
 
@@ -119,7 +119,7 @@ def test_folders_as_desktops_leave_them(tmp_path, monkeypatch, streamed):
     assert_holds(dataset.train, *expected)
     assert_holds(dataset.test, X[1:3], Y[1:3])
     (tmp_path / "Train" / "fox" / "00.png").write_text("<html>")
-    with pytest.raises(ValueError, match="00.png is not a readable image"):
+    with pytest.raises(ValueError, match=r"00.png is not a readable image"):
         read(load_dataset(None, tmp_path).train)
 
 
@@ -207,7 +207,7 @@ def test_publishers_layouts(tmp_path, monkeypatch, name):
 
 def test_a_failed_download_names_the_way_round(tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", (tmp_path / "absent.tar.gz").as_uri())
-    with pytest.raises(OSError, match="Could not download cifar10.*--data"):
+    with pytest.raises(OSError, match=r"Could not download cifar10.*--data"):
         load_dataset("cifar10")
 
 
@@ -233,6 +233,9 @@ def test_generated_files_as_they_are_downloaded(tmp_path):
         assert_holds(pool)
     expected = write_tree(tmp_path / "tree", names="012")
     assert_holds(load_generated(tmp_path / "tree", None, real), *expected)
+    Image.new("RGB", (9, 8)).save(tmp_path / "tree" / "2" / "odd.png")
+    with pytest.raises(ValueError, match=r"odd\.png is 9×8"):
+        load_generated(tmp_path / "tree", None, real)
 
 
 @pytest.mark.parametrize(
@@ -271,6 +274,7 @@ def test_anonymous_memory_is_flat_in_the_size_of_a_generated_file(tmp_path):
     """
     saved(tmp_path)
     environment = {"AMS_CACHE": str(tmp_path), "OMP_NUM_THREADS": "1"}
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment).split())
+    lines = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment).splitlines()
+    small, large = (int(line) for line in lines if line.isdigit())
     shutil.rmtree(tmp_path)
     assert large - small < 4000  # KiB; the labels alone would take 7,000 more, and the images 170,000

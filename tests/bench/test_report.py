@@ -112,7 +112,8 @@ def test_the_page_in_a_real_browser(runs, tmp_path):
     report(runs, [HOSTILE, "ams"], tmp_path / "page.html")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu disable-quic no-first-run disable-sync"
+    flags += " disable-background-networking disable-component-update"
     for flag in flags.split() + (["no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
@@ -191,7 +192,8 @@ def test_a_comparable_result_is_ranked_and_exports_a_loader_that_needs_none_of_o
         False,
     )
     torch.save(digits(4)[0], tmp_path / "out" / "x.pt")
-    code = "import sys; sys.modules.update(ams_addon=None, ams_adapters=None, ams_bench=None); import torch, Doe2027Stage as m"
+    code = "import sys; sys.modules.update(ams_addon=None, ams_adapters=None, ams_bench=None)"
+    code += "; import torch, Doe2027Stage as m"
     subprocess.run(
         [sys.executable, "-c", code + "; torch.save(m.load_model()(torch.load('x.pt')), 'z.pt')"],
         cwd=tmp_path / "out",

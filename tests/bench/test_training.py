@@ -134,13 +134,16 @@ def test_a_folder_that_holds_something_else_is_refused_and_left_alone(digits_fil
         train(config, run.folder)
 
 
-def test_torchrun(digits_file, tmp_path):
-    config = quick_config("cifar10-trades-awp-te-er-ams", digits_file, "epochs=3", "forgetting.stages=2")
-    alone = train(config, tmp_path / "alone")
+@pytest.mark.parametrize(
+    ("recipe", "assignment"), [("cifar10-trades-awp-te-er-ams", "forgetting.stages=2"), ("cifar10-advcl-ams", "seed=5")]
+)
+def test_torchrun(recipe, assignment, digits_file, tmp_path):
+    config = quick_config(recipe, digits_file, "epochs=3", assignment)
+    (tmp_path / "recipe.yaml").write_text(json.dumps(config.settings()))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "ams_bench"]
     output = subprocess.check_output(
-        [*launcher, "train", alone.folder / "config.yaml", "--out", tmp_path / "two"], text=True
+        [*launcher, "train", tmp_path / "recipe.yaml", "--out", tmp_path / "two"], text=True
     )
     run = Run.open(tmp_path / "two")
     assert run.finished and run.record["processes"] == 2 and output.count("epoch 3/3") == 1

@@ -51,5 +51,11 @@ def conv1x1(inputs: int, outputs: int, stride: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 1, stride, bias=False)
 
 
+def initialise_convolutions(network: nn.Module) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+
+
 def pool(x: Tensor) -> Tensor:
     return nn.functional.adaptive_avg_pool2d(x, 1).flatten(1)

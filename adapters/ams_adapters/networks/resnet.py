@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ams_adapters.networks.base import Network, conv1x1, conv3x3, pool
+from ams_adapters.networks.base import Network, conv1x1, conv3x3, initialise_convolutions, pool
 
 _GROUPS = ((64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2))
 
@@ -52,6 +52,7 @@ class ResNet18(Network):
         self.conv1, self.bn1 = conv3x3(channels, 64), nn.BatchNorm2d(64)
         self.layer1, self.layer2, self.layer3, self.layer4 = _groups(_Block)
         self.linear = nn.Linear(512, classes)
+        initialise_convolutions(self)
 
     def encode(self, x: Tensor) -> Tensor:
         return pool(self.layer4(self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu_())))))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ams_adapters.networks.base import Network, conv1x1, conv3x3, pool
+from ams_adapters.networks.base import Network, conv1x1, conv3x3, initialise_convolutions, pool
 
 
 class _Block(nn.Module):
@@ -51,14 +51,6 @@ def _groups(block: Callable[[int, int, int], nn.Module], key: str, depth: int, w
     return groups
 
 
-def _initialise(network: Network) -> None:
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d):
-            nn.init.kaiming_normal_(module.weight, mode="fan_out")
-        elif isinstance(module, nn.Linear):
-            nn.init.zeros_(module.bias)
-
-
 class WideResNet(Network):
     head_name = "fc"
 
@@ -67,7 +59,8 @@ class WideResNet(Network):
         self.conv1 = conv3x3(channels, 16)
         self.block1, self.block2, self.block3 = _groups(_Block, "layer", depth, width)
         self.bn1, self.fc = nn.BatchNorm2d(64 * width), nn.Linear(64 * width, classes)
-        _initialise(self)
+        initialise_convolutions(self)
+        nn.init.zeros_(self.fc.bias)
 
     def encode(self, x: Tensor) -> Tensor:
         return pool(self.bn1(self.block3(self.block2(self.block1(self.conv1(x))))).relu_())
@@ -81,7 +74,8 @@ class SwishWideResNet(Network):
         self.init_conv = conv3x3(channels, 16)
         self.layer = nn.Sequential(*_groups(_SwishBlock, "block", depth, width))
         self.batchnorm, self.logits = nn.BatchNorm2d(64 * width, momentum=0.01), nn.Linear(64 * width, classes)
-        _initialise(self)
+        initialise_convolutions(self)
+        nn.init.zeros_(self.logits.bias)
 
     def encode(self, x: Tensor) -> Tensor:
         return pool(F.silu(self.batchnorm(self.layer(self.init_conv(x)))))

@@ -83,9 +83,9 @@ def usual_size(paths: Sequence[str], size: int | None) -> tuple[int, int]:
     return (width, height) if max(width, height) <= LARGEST_DEFAULT_SIZE else (LARGEST_DEFAULT_SIZE,) * 2
 
 
-def pool_of(paths: Sequence[str], labels: Sequence[int] | None, size: tuple[int, int], stream: bool = False) -> Pool:
+def pool_of(paths: Sequence[str], labels: Sequence[int] | None, size: tuple[int, int]) -> Pool:
     files, classes = ImageFiles(paths, size), None if labels is None else np.array(labels, np.int64)
-    if stream or len(paths) * size[0] * size[1] * 3 > MAX_RESIDENT_BYTES:
+    if len(paths) * size[0] * size[1] * 3 > MAX_RESIDENT_BYTES:
         return Pool(files, classes)
     images = torch.from_numpy(np.ascontiguousarray(files[np.arange(len(paths))]))
     return Pool(images, None if classes is None else torch.from_numpy(classes))

@@ -1,0 +1,65 @@
+version: 1
+dataset: cifar10
+data: digits.npz
+image_size: null
+train_images: null
+label_fraction: 1.0
+augment: none
+generated: null
+pseudo_labels:
+  source: simclr
+  counts:
+  - 2
+  - 10
+  - 50
+  - 100
+  - 500
+model: wrn-10-1
+pretrained: false
+normalise: true
+init: null
+method: pgd
+norm: Linf
+eps: 0.05
+attack:
+  steps: 1
+  step_size: null
+  start: uniform
+  mode: eval
+epochs: 2
+batch_size: 10
+seed: 0
+optimizer:
+  name: sgd
+  lr: 0.03
+  momentum: 0.9
+  nesterov: true
+  weight_decay: 0.0005
+  decay_norms: true
+schedule:
+  kind: steps
+  milestones:
+  - 0.5
+  - 0.75
+  warmup: 0.0
+  warmup_from: 0.02
+  floor: 0.0
+  per_step: false
+select: held-out
+validate_every: 1
+accelerate: false
+compile: null
+forgetting:
+  stages: 2
+  size: 40
+  collect: learned
+ams:
+  weight: 0.5
+  interval: null
+  stages: 10.0
+  reweight: true
+  temperature: 1.0
+  max_teachers: null
+  averaged: false
+  offload: false
+pgd: {}
