@@ -59,7 +59,7 @@ class StageTeacherBank:
         self._proven: set[int] = set()
         self._observer_hooks: set[int] | None = None
         self._output_shape: torch.Size | None = None
-        self._teacher_bytes = sum(tensor.nbytes for tensor in snapshot.tensors_of(self._copy()))
+        self._teacher_bytes = sum(parameter.nbytes for parameter in self._copy().parameters())
 
     def __len__(self) -> int:
         return len(self.teachers)

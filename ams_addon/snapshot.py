@@ -125,7 +125,7 @@ def same_output(first: Tensor, second: Tensor) -> bool:
 @contextmanager
 def _poisoned(student: nn.Module, fill: bool = True) -> Iterator[None]:
     """Fill the student with NaN for a moment. Going through `.data` keeps a pending backward pass valid."""
-    tensors = [t.data for t in tensors_of(student) if 0 not in t.stride()]
+    tensors = [t.data for t in tensors_of(student) if t.layout == torch.strided and 0 not in t.stride()]
     saved = [tensor.clone() for tensor in tensors]
     try:
         for tensor in tensors:

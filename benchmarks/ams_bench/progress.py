@@ -25,7 +25,7 @@ def duration(seconds: float) -> str:
 
 
 class Update(Protocol):
-    def __call__(self, done: int, total: int, phase: str = "") -> None: ...
+    def __call__(self, done: float, total: int, phase: str = "") -> None: ...
 
 
 @contextmanager
@@ -34,9 +34,9 @@ def progress(title: str) -> Iterator[Update]:
     columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
     bar, live = Progress(*columns, console=console, transient=True), console.is_terminal and ranks.rank() == 0
     task, last_line = bar.add_task(title, total=None), time.monotonic()
-    starts: dict[str, tuple[int, float]] = {}
+    starts: dict[str, tuple[float, float]] = {}
 
-    def update(done: int, total: int, phase: str = "") -> None:
+    def update(done: float, total: int, phase: str = "") -> None:
         nonlocal last_line
         now, label = time.monotonic(), f"{title} {phase}".strip()
         if phase not in starts:

@@ -59,7 +59,9 @@ def test_a_mistyped_name_gets_the_nearest():
 def test_imagenet_shaped_weights_load_into_the_small_image_variant(name, tmp_path):
     source = timm.create_model(name)
     torch.save(source.state_dict(), tmp_path / "weights.pth")
-    model = create_model(name, pretrained=True, pretrained_cfg_overlay={"file": str(tmp_path / "weights.pth")})
+    model = create_model(
+        name, pretrained=True, pretrained_cfg_overlay={"file": str(tmp_path / "weights.pth"), "custom_load": False}
+    )
     key = [key for key in source.state_dict() if key.endswith("weight") and "head" not in key][-1]
     assert torch.equal(model.net.state_dict()[key], source.state_dict()[key])
     assert model(torch.rand(2, 3, 32, 32)).shape == (2, 10)
@@ -77,7 +79,7 @@ def test_real_pretrained_weights():
 
 
 def test_ams_beside_timms_ema_and_mixup():
-    model, x, y = create_model("test_resnet"), torch.rand(8, 3, 32, 32), torch.arange(8)
+    model, x, y = create_model("resnet10t"), torch.rand(8, 3, 32, 32), torch.arange(8)
     ema, ams, teachers = ModelEmaV3(model, decay=0.5), AMS(model, weight=1, interval=1), []
     x, soft = Mixup(mixup_alpha=1.0, num_classes=10)(x, y)
     for _ in range(2):

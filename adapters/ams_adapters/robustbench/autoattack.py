@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +17,7 @@ with needs_extra("eval"):
     import pyautoattack.square
 
 _STANDARD_CLASSES = 10
+_PASSES = 10_000  # for a batch that survives, counting a gradient as two
 
 
 def _suite(classes: int) -> list[str]:
@@ -30,8 +31,19 @@ def describe(classes: int) -> tuple[str, str]:
     return "autoattack-adapted", f"not standard: {', '.join(_suite(classes))} with {classes - 1} target(s)"
 
 
-def run(subject: Subject, threat: ThreatModel, x: Tensor, y: Tensor, seed: int) -> Tensor:
-    suite = pyautoattack.AutoAttack(subject.exact, norm=threat.norm, eps=threat.eps, seed=seed, device=x.device)
+def run(
+    subject: Subject, threat: ThreatModel, x: Tensor, y: Tensor, seed: int, tick: Callable[[float], None]
+) -> Tensor:
+    """`tick` hears the rough share of the work done: one call can take an hour on a CPU."""
+    passes = 0
+
+    def model(images: Tensor) -> Tensor:
+        nonlocal passes
+        passes += 2 if images.requires_grad else 1
+        tick(min(passes / _PASSES, 0.99))
+        return subject.exact(images)
+
+    suite = pyautoattack.AutoAttack(model, norm=threat.norm, eps=threat.eps, seed=seed, device=x.device)
     if subject.classes < _STANDARD_CLASSES:
         suite.attacks_to_run = _suite(subject.classes)
         suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = subject.classes - 1

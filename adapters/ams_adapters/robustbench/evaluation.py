@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from ams_addon.training.batches import as_floats
 from ams_addon.training.checkpoint import load_tensors, save_tensors
 
 logger = logging.getLogger("ams")
-Progress = Callable[[str, int, int], None]
+Progress = Callable[[str, float, int], None]
 _BATCHES_PER_CHUNK = 2
 _EXAMPLES = 8
 _SURVIVORS_EXAMINED = 256
@@ -143,8 +144,8 @@ class _Session:
             if path and path.exists():
                 outcomes[number] = load_tensors(path)
                 continue
-            self.on_progress(attack.key, done, len(mine))
-            outcomes[number] = self._attack_chunk(attack, number)
+            tick = partial(self._report_progress, attack.key, done, len(mine))
+            outcomes[number] = self._attack_chunk(attack, number, tick)
             if path:
                 save_tensors(outcomes[number], path)
         for share in ranks.gather_objects(outcomes):
@@ -177,13 +178,17 @@ class _Session:
             result.attacks["fast"] += "; gradients looked masked, so it includes the full suite"
         result.findings += filter(None, [sign])
 
-    def _attack_chunk(self, attack: Attack, number: int) -> dict[str, Any]:
+    def _report_progress(self, attack: str, chunks_done: int, chunks: int, share_of_this_one: float) -> None:
+        self.on_progress(attack, chunks_done + share_of_this_one, chunks)
+
+    def _attack_chunk(self, attack: Attack, number: int, tick: Callable[[float], None]) -> dict[str, Any]:
+        tick(0)
         started, correct = time.perf_counter(), self.clean[self.chunks[number]].clone()
         x, y = self.take(self.chunks[number][correct])
         examples: list[dict[str, Any]] = []
         with forked_randomness(self.result.seed, number), autoattack.collected_warnings() as findings:
             if len(x) and self.threat.eps:
-                x_adv = attack.run(x, y, self.result.seed + number).nan_to_num(0.0)
+                x_adv = attack.run(x, y, self.result.seed + number, tick).nan_to_num(0.0)
                 # A stray point is pulled back in and judged there: dropping it would flatter the model.
                 stray = ~self.threat.contains(x_adv, x)
                 x_adv[stray] = self.threat.projection(x)(x_adv)[stray]

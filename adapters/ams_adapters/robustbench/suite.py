@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,11 +22,11 @@ NAMES = ("pgd20", "cw20", "autoattack", "fast", "transfer-pgd20", "transfer-cw20
 
 @dataclass(frozen=True)
 class Attack:
-    """`run(x, y, seed)` returns candidates; the evaluation verifies them."""
+    """`run(x, y, seed, tick)` returns candidates, which the evaluation verifies. `tick` takes the share done."""
 
     key: str
     description: str
-    run: Callable[[Tensor, Tensor, int], Tensor]
+    run: Callable[[Tensor, Tensor, int, Callable[[float], None]], Tensor]
 
 
 def check_name(name: str) -> None:
@@ -36,12 +37,12 @@ def check_name(name: str) -> None:
 def build_attack(name: str, subject: Subject, surrogate: Subject | None, threat: ThreatModel) -> Attack:
     if name == "autoattack":
         key, description = autoattack.describe(subject.classes)
-        return Attack(key, description, lambda x, y, seed: autoattack.run(subject, threat, x, y, seed))
+        return Attack(key, description, partial(autoattack.run, subject, threat))
     if name == "fast":
         return Attack(
             name,
             "targeted margin search; an estimate of AutoAttack's figure, not AutoAttack",
-            lambda x, y, _: margin_search(subject.quick, subject.exact, x, y, threat, subject.batch_size),
+            lambda x, y, *_: margin_search(subject.quick, subject.exact, x, y, threat, subject.batch_size),
         )
     match = _GRADIENT_ATTACK.fullmatch(name)
     assert match
@@ -49,7 +50,7 @@ def build_attack(name: str, subject: Subject, surrogate: Subject | None, threat:
         raise ValueError(f"{name} needs a surrogate model to craft its examples on.")
     pgd, loss = PGD(threat, steps=int(match[3])), cross_entropy if match[2] == "pgd" else carlini_wagner
 
-    def run(x: Tensor, y: Tensor, _: int) -> Tensor:
+    def run(x: Tensor, y: Tensor, *_: object) -> Tensor:
         chunks = zip(x.split(source.batch_size), y.split(source.batch_size), strict=True)
         return torch.cat([pgd(source.exact, images, labels, loss) for images, labels in chunks])
 
