@@ -53,6 +53,8 @@ def evaluate_run(run: Run, protocol: Protocol, dataset: Dataset | None = None) -
     dataset = dataset or load_dataset(config.dataset, protocol.data or config.data, config.image_size)
     if dataset.classes != (trained := run.record["classes"]) and not _numbered(dataset.classes, trained):
         raise ValueError(f"{run.name} was trained on other classes than these data have: {', '.join(trained[:5])}, ...")
+    if (size := max(dataset.image_shape[1:])) != (expected := run.record["network"]["image_size"]):
+        raise ValueError(f"{run.name} was trained on images of {expected} pixels, and these have {size}.")
     norm = parse_norm(protocol.norm or config.norm)
     eps = config.eps if protocol.eps is None and norm == config.norm else protocol.eps
     results = []
