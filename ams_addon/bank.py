@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ams_addon import snapshot
+from ams_addon.isolation import uncompiled
 from ams_addon.outputs import Selector, select_logits
 
 STATE_VERSION = 1
@@ -66,9 +67,7 @@ class StageTeacherBank:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The teachers' logits, [teachers, batch, classes], without gradient."""
-        if torch.compiler.is_compiling():  # a compiled loop over teachers would recompile for each new one
-            return torch.compiler.disable(self._teach)(x)
-        return self._teach(x)
+        return uncompiled(self._teach)(x)
 
     def end_epoch(self) -> None:
         """Count an epoch, and take a snapshot if it ends a stage. Call it on every rank."""

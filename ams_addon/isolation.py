@@ -1,12 +1,22 @@
-"""Context managers that leave a model and the random generators as they were."""
+"""Keeps our work from disturbing the caller's: its modes, its random generators and its compiled code."""
 
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import nn
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def uncompiled(function: Function) -> Function:
+    """A compiled loop over teachers would recompile for each new one. Importing the compiler takes seconds, so it
+    is told only if it is already there."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 def set_mode(model: nn.Module, training: bool) -> None:

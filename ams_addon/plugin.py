@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ams_addon.bank import StageTeacherBank
+from ams_addon.isolation import uncompiled
 from ams_addon.loss import rlc_kd_loss
 from ams_addon.outputs import looks_like_probabilities, select_logits
 
@@ -71,20 +72,7 @@ class AMS:
 
     def loss(self, x_adv: Tensor, logits: Any, labels: Tensor) -> Tensor:
         """λ times the distillation loss. `logits` is the student's own output on `x_adv`, with its graph."""
-        student = select_logits(logits, self.bank.select)
-        teachers = self.bank(x_adv) if self.weight and len(student) else student.new_empty(0, *student.shape)
-        if not torch.compiler.is_compiling():
-            self._watch(student)
-        if self.probabilities:
-            student, teachers = _logits_from_probabilities(student, 2), _logits_from_probabilities(teachers, 3)
-        return self.weight * rlc_kd_loss(
-            student,
-            teachers,
-            labels,
-            reweight=self.reweight,
-            temperature=self.temperature,
-            ignore_index=self.ignore_index,
-        )
+        return uncompiled(self._loss)(x_adv, logits, labels)
 
     def end_epoch(self) -> None:
         """Count an epoch; every `interval` epochs, a snapshot of the model joins the teachers."""
@@ -105,6 +93,21 @@ class AMS:
         # Inside a teacher, a copy of this object has no bank.
         if 1 < self._steps < LONG_EPOCH_STEPS and getattr(self.bank, "epoch", None) == 0:
             warnings.warn(_FORGOTTEN.format(self._steps), stacklevel=2)
+
+    def _loss(self, x_adv: Tensor, logits: Any, labels: Tensor) -> Tensor:
+        student = select_logits(logits, self.bank.select)
+        teachers = self.bank(x_adv) if self.weight and len(student) else student.new_empty(0, *student.shape)
+        self._watch(student)
+        if self.probabilities:
+            student, teachers = _logits_from_probabilities(student, 2), _logits_from_probabilities(teachers, 3)
+        return self.weight * rlc_kd_loss(
+            student,
+            teachers,
+            labels,
+            reweight=self.reweight,
+            temperature=self.temperature,
+            ignore_index=self.ignore_index,
+        )
 
     def _watch(self, student: Tensor) -> None:
         if self._steps == 0 and not self.probabilities and looks_like_probabilities(student):

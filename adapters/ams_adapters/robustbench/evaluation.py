@@ -167,9 +167,8 @@ class _Session:
         x, y = self.take(rows)
         loss = cross_entropy if all(name.startswith("pgd") for name in white_box) else margin
         few = slice(2 * masking.PROBED_IMAGES)
-        sign = masking.dead_gradients(subject, x[few], y[few], loss) or masking.black_box_wins(
-            subject, self.threat, x, y
-        )
+        sign = masking.dead_gradients(subject, x[few], y[few], loss)
+        sign = sign or masking.black_box_wins(subject, self.threat, x, y, searched="fast" in white_box)
         if sign and "fast" in white_box:
             logger.warning('%s "fast" falls back to the full suite.', sign)
             full = build_attack("autoattack", subject, None, self.threat)

@@ -10,6 +10,7 @@ from ams_adapters.robustbench.result import Evaluation
 from ams_adapters.robustbench.subject import Subject
 from ams_addon.attacks import ThreatModel
 from ams_addon.attacks.pgd import margin
+from ams_addon.attacks.search import margin_search
 
 PROBED_IMAGES = 16
 _QUERIES = 40
@@ -31,12 +32,19 @@ def dead_gradients(subject: Subject, x: Tensor, y: Tensor, loss: Callable[[Tenso
     return None
 
 
-def black_box_wins(subject: Subject, threat: ThreatModel, x: Tensor, y: Tensor) -> str | None:
+def black_box_wins(subject: Subject, threat: ThreatModel, x: Tensor, y: Tensor, searched: bool) -> str | None:
     """A few random queries should break next to none of the images that gradient attacks could not."""
     if x.ndim != 4 or min(x.shape[2:]) < 4 or not threat.eps:
         return None
-    nearest = margin(subject.logits(x), y).argsort(descending=True)[:PROBED_IMAGES]
+    nearest = margin(subject.logits(x), y).argsort(descending=True)[: 3 * PROBED_IMAGES]
     x, y = x[nearest], y[nearest]
+    if not searched:  # PGD misses some easy images of any model, which is no sign of masking
+        found = margin_search(subject.quick, subject.exact, x, y, threat, subject.batch_size)
+        withstood = subject.logits(found).argmax(1) == y
+        x, y = x[withstood], y[withstood]
+    x, y = x[:PROBED_IMAGES], y[:PROBED_IMAGES]
+    if not len(x):
+        return None
     fooled = int((subject.logits(autoattack.square(subject, threat, x, y, _QUERIES)).argmax(1) != y).sum())
     if fooled > 1:
         return f"{_QUERIES} black-box queries broke {fooled} of {len(x)} images that withstood the gradient attacks."
