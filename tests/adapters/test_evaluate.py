@@ -206,3 +206,9 @@ def test_corruptions_are_scored_by_kind_and_severity(tmp_path):
     np.testing.assert_allclose(
         list(evaluate_corruptions(model, tmp_path, 6).values()), right.reshape(15, 5, 10)[..., :6].mean(2)
     )
+
+
+def test_a_weak_attacks_ordinary_misses_are_not_taken_for_masking():
+    model, x, y, eps, robust = linear_problem(10, "Linf", 200)
+    result = evaluate(model, (x, y), "Linf", eps, ["pgd5"])
+    assert result.worst_case > robust.mean() + 0.02 and not result.findings
