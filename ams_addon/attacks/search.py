@@ -12,7 +12,7 @@ _TARGETS = 9
 _OPENING_STEPS = 3
 # Each later round: the pairs kept per unbroken image, its steps, and its first step size in radii.
 _ROUNDS = ((1.0, 15, 1.0), (0.25, 60, 1.0))
-_FLOAT32_ROUND = (0.03, 12, 0.1)  # half precision cannot resolve the last hundredths of a margin
+_FLOAT32_ROUND = (0.08, 30, 0.25)  # half precision cannot resolve the last hundredths of a margin
 
 
 def margin_search(

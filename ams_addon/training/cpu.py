@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ams_addon.snapshot import same_output, tensors_of
 
 _CACHE_BYTES, _LARGEST_CHUNK_BYTES = 6 * 2**20, 24 * 2**20
+_FEWEST_IMAGES = 16  # with fewer, the deep layers have too little work to share out
 
 
 class Bf16Detours(TorchFunctionMode):
@@ -48,4 +49,4 @@ def images_per_chunk(run: Callable[[Tensor], Tensor], module: nn.Module, x: Tens
     if not same_output(together[0], run(torch.stack([x[0], x[0]]))[0]):
         return math.inf
     weight_bytes = sum(tensor.nbytes for tensor in tensors_of(module))  # each chunk reads all the weights again
-    return max(2 * min(max(_CACHE_BYTES, weight_bytes / 6), _LARGEST_CHUNK_BYTES) / largest.size, 1)
+    return max(2 * min(max(_CACHE_BYTES, weight_bytes / 6), _LARGEST_CHUNK_BYTES) / largest.size, _FEWEST_IMAGES)

@@ -98,6 +98,7 @@ def batch_dependent():
 @pytest.mark.parametrize(("build", "split"), [(Net, True), (Mixed, True), (batch_dependent, False)])
 def test_the_cpus_chunks_and_detours_compute_the_same_function(build, split, monkeypatch):
     monkeypatch.setattr(cpu, "_LARGEST_CHUNK_BYTES", 3000)
+    monkeypatch.setattr(cpu, "_FEWEST_IMAGES", 1)
     model, x, sizes = build().eval(), X.clone().requires_grad_(), []
     expected = model(x)
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
