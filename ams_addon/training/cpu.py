@@ -24,7 +24,8 @@ class Bf16Detours(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.conv2d and len(args) == 7 and args[6] > 1 and args[3] not in (1, (1, 1)) and args[0].requires_grad:
             with torch.autocast("cpu", enabled=False):
-                return func(*(a.float() if isinstance(a, Tensor) else a for a in args), **kwargs).bfloat16()
+                widened: list[Any] = [each.float() if isinstance(each, Tensor) else each for each in args]
+                return func(*widened).bfloat16()
         if func is F.scaled_dot_product_attention and args and args[0].requires_grad:
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)

@@ -41,7 +41,7 @@ def progress(title: str) -> Iterator[Update]:
         now, label = time.monotonic(), f"{title} {phase}".strip()
         if phase not in starts:
             starts[phase] = (done, now)
-            bar.reset(task, completed=done, total=total, description=label)
+            bar.reset(task, completed=int(done), total=total, description=label)
         bar.update(task, completed=done)
         first, started = starts[phase]
         if not live and now - last_line > _SECONDS_BETWEEN_LINES and first < done < total:

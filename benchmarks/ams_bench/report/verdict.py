@@ -14,6 +14,8 @@ from ams_bench.data.cache import digest
 from ams_bench.report.summary import RunSummary
 
 Pair = tuple[RunSummary, RunSummary]
+_ONE_SEED = {"better": "more robust", "worse": "less robust", "neutral": "not measurably different"}
+_SEVERAL_SEEDS = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference to"}
 
 
 @dataclass
@@ -23,6 +25,10 @@ class Difference:
     mean: float
     low: float
     high: float
+
+    @property
+    def tone(self) -> str:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "neutral"
 
     def __str__(self) -> str:
         return f"{self.mean:+.2f} ({self.low:+.2f} to {self.high:+.2f})"
@@ -78,19 +84,16 @@ def _judge(pairs: list[Pair]) -> Verdict:
             if any(each.findings for each in evaluations):
                 return Verdict(title, "No verdict: an evaluation found signs that robust accuracy is overstated.")
     if verdict.rows:
-        checkpoint, robust, _ = verdict.rows[0]
-        verdict.tone = "better" if robust.low > 0 else "worse" if robust.high < 0 else "neutral"
+        tones = {checkpoint: robust.tone for checkpoint, robust, _ in verdict.rows}
+        decided = set(tones.values()) - {"neutral"}
+        verdict.tone = decided.pop() if len(decided) == 1 else "neutral"
         if len(pairs) == 1:
-            outcome = {
-                "better": "more robust than",
-                "worse": "less robust than",
-                "neutral": "not measurably different from",
-            }
-            verdict.sentence = f"The {checkpoint} checkpoint with AMS is {outcome[verdict.tone]} the one without."
+            clauses = [f"the {name} checkpoint with AMS is {_ONE_SEED[tone]}" for name, tone in tones.items()]
+            verdict.sentence = f"In these two runs, {', and '.join(clauses)}."
             verdict.basis += " With one seed this describes these checkpoints, not the method."
         else:
-            outcome = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference to"}
-            verdict.sentence = f"Over {len(pairs)} seeds, AMS {outcome[verdict.tone]} the {checkpoint} checkpoint."
+            clauses = [f"{_SEVERAL_SEEDS[tone]} the {name} checkpoint" for name, tone in tones.items()]
+            verdict.sentence = f"Over {len(pairs)} seeds, AMS {', and '.join(clauses)}."
     return verdict
 
 
