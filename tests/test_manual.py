@@ -68,7 +68,7 @@ def test_python_blocks(code, tmp_path, monkeypatch):
     exec(code, yours | {"__name__": __name__})
 
 
-def test_bash_blocks_in_order_on_small_data(digits_file, tmp_path, monkeypatch):
+def test_bash_blocks_on_small_data(digits_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(digits_file, "mine.npz")
     arrays = np.load(digits_file)
@@ -78,11 +78,11 @@ def test_bash_blocks_in_order_on_small_data(digits_file, tmp_path, monkeypatch):
         "train": small,
         "eval": "--images 4 --checkpoint best",
         "sweep": f"{small} --set attack.steps=1 --set epochs=1 --images 4",
-        "reproduce": f"{small} --estimate --only CIFAR-10",
+        "reproduce": f"{small} --estimate",
         "bench": "--suite teachers --model small --rounds 1",
     }
     ran = set()
-    for words in commands("bash"):
+    for words in sorted(commands("bash"), key=lambda words: words[0] != "train"):  # pages share their runs
         if (key := tuple(words)) not in ran:
             ran.add(key)
             assert not app([*words, *shrink.get(words[0], "").split()], standalone_mode=False), words
