@@ -12,6 +12,7 @@ _TARGETS = 9
 _OPENING_STEPS = 3
 # Each later round: the pairs kept per unbroken image, its steps, and its first step size in radii.
 _ROUNDS = ((1.0, 15, 1.0), (0.25, 60, 1.0))
+_EXTRA_L2_ROUND = (4.0, 8, 1.0)  # under ℓ2, the opening steps are too few to tell which targets are nearest
 _FLOAT32_ROUND = (0.08, 30, 0.25)  # half precision cannot resolve the last hundredths of a margin
 
 
@@ -54,7 +55,8 @@ def margin_search(
         )
     images, targets, points, scores = (torch.cat(field) for field in zip(*opening, strict=True))
 
-    for model, (share, steps, size) in [*((quick, each) for each in _ROUNDS), (exact, _FLOAT32_ROUND)]:
+    rounds = [_EXTRA_L2_ROUND, *_ROUNDS] if threat.norm == "L2" else _ROUNDS
+    for model, (share, steps, size) in [*((quick, each) for each in rounds), (exact, _FLOAT32_ROUND)]:
         alive = unbroken[images].nonzero()[:, 0]
         kept = alive[scores[alive].argsort(descending=True)[: math.ceil(share * int(unbroken.sum()))]]
         images, targets, points = images[kept], targets[kept], points[kept]
