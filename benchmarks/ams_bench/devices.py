@@ -1,5 +1,6 @@
 """Picks this process's device, and joins the other processes under `torchrun`."""
 
+import atexit
 import datetime
 import os
 
@@ -16,4 +17,5 @@ def start_device() -> torch.device:
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        atexit.register(dist.destroy_process_group)  # its threads would otherwise abort a finished process
     return device
