@@ -8,19 +8,23 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Function = TypeVar("Function", bound=Callable)
 
 
 def uncompiled(function: Function) -> Function:
-    """A compiled loop over teachers would recompile for each new one. Importing the compiler takes seconds, so it
-    is told only if it is already there."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+    """`function`, hidden from `torch.compile`, which would recompile a loop over teachers for each new one."""
+    compiler_in_use = "torch._dynamo" in sys.modules  # importing it only to say so would take seconds
+    return torch.compiler.disable(function) if compiler_in_use else function
 
 
-def set_mode(model: nn.Module, training: bool) -> None:
-    """Switch every submodule, even where an overridden `train()` holds some back."""
+def set_mode(model: nn.Module, *, training: bool) -> None:
+    """Switch every submodule, even where an overridden `train()` holds some back.
+
+    It passes through training mode, in which models such as LeViT drop the caches that they derive from their weights.
+    """
+    model.train()
     model.train(training)
     for module in model.modules():
         module.training = training
@@ -28,18 +32,19 @@ def set_mode(model: nn.Module, training: bool) -> None:
 
 @contextmanager
 def preserved_modes(model: nn.Module) -> Iterator[None]:
-    """Restore each submodule's own mode: `model.train()` would thaw a frozen BatchNorm."""
-    root_mode, modes = model.training, [(module, module.training) for module in model.modules()]
+    """Restore each submodule's own mode afterwards: `model.train()` alone would unfreeze a frozen BatchNorm."""
+    modes = {module: module.training for module in model.modules()}
     try:
         yield
     finally:
-        model.train(root_mode)  # some models drop their eval-mode caches here
-        for module, training in modes:
+        model.train(modes[model])
+        for module, training in modes.items():
             module.training = training
 
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode for the length of the block."""
     with preserved_modes(model):
         set_mode(model, training=False)
         yield
@@ -57,6 +62,18 @@ def preserved_buffers(model: nn.Module) -> Iterator[None]:
             buffer.data.copy_(value)
 
 
+@contextmanager
+def autograd_enabled() -> Iterator[None]:
+    """Record gradients even inside the caller's `no_grad` or `inference_mode`."""
+    with torch.inference_mode(mode=False), torch.enable_grad():
+        yield
+
+
+def usable_in_autograd(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it was made in inference mode. Call it inside `autograd_enabled`."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def seed_everything(*key: int) -> None:
     """Seed torch, NumPy and Python from a key such as (seed, epoch, rank)."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
@@ -69,8 +86,9 @@ def seed_everything(*key: int) -> None:
 
 @contextmanager
 def forked_randomness(*key: int) -> Iterator[None]:
-    """Restore torch's, NumPy's and Python's generators afterwards; with a key, seed them first."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    """Restore torch's, NumPy's and Python's generators afterwards. With a key, seed them first."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
         with torch.random.fork_rng(devices=list(devices)):

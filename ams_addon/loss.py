@@ -1,11 +1,16 @@
 """The AMS loss: distillation from several teachers with reweighting-based loss correction (RLC)."""
 
-import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ams_addon.outputs import label_distribution, looks_like_probabilities
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.labels import label_distribution
+from ams_addon.contract.logits import at_least_float32, check_not_probabilities, with_two_classes
+from ams_addon.contract.options import Positive, check_option
+
+Reduction = Literal["mean", "sum", "none"]
 
 
 def kl_divergence(log_target: Tensor, log_prediction: Tensor) -> Tensor:
@@ -18,9 +23,10 @@ def teacher_weights(teacher_logits: Tensor, targets: Tensor) -> Tensor:
     """Each teacher's share of each sample, [teachers, batch]: its confidence in the label, normalised (Eq. 7).
 
     A softmax over log-confidences has no 0/0 to guard, so samples that every teacher gets badly wrong keep their
-    full weight. For soft `targets` the confidence is the expected probability.
+    full weight. For soft `targets`, [batch, classes], the confidence is the expected probability.
     """
-    return (teacher_logits.log_softmax(-1) + targets.log()).logsumexp(-1).softmax(0)
+    log_confidences = (teacher_logits.log_softmax(-1) + targets.log()).logsumexp(-1)
+    return log_confidences.softmax(0)
 
 
 def rlc_kd_loss(
@@ -29,8 +35,8 @@ def rlc_kd_loss(
     labels: Tensor,
     *,
     reweight: bool = True,
-    temperature: float = 1.0,
-    reduction: str = "mean",
+    temperature: Positive = 1.0,
+    reduction: Reduction = "mean",
     ignore_index: int = -100,
     check: bool = True,
 ) -> Tensor:
@@ -46,51 +52,60 @@ def rlc_kd_loss(
         ignore_index: samples with this label contribute nothing.
         check: False skips the checks that read values, and with them every host synchronisation.
 
+    Returns:
+        A scalar in at least float32, or [batch] for the reduction "none".
+
     Raises:
-        ValueError: for shapes that do not match, labels out of range, or probabilities in place of logits.
+        UserError: for shapes that do not match, labels out of range, or probabilities in place of logits.
+
+    Example:
+        loss = F.cross_entropy(logits, y) + 0.5 * rlc_kd_loss(logits, bank(x_adv), y)
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be positive, not {temperature}.")
+    if not torch.compiler.is_compiling():
+        check_option("reduction", reduction, Reduction)
+        check_option("temperature", temperature, Positive)
     student, teachers = _comparable_logits(student_logits, teacher_logits)
-    targets = label_distribution(labels.to(student.device), len(student), student.shape[1], ignore_index, check)
+    batch, classes = student.shape
+    targets = label_distribution(labels.to(student.device), batch, classes, ignore_index=ignore_index, check=check)
     counted = targets.sum(1) > 0
 
     if len(teachers) == 0:
         per_sample = student[:, :0].sum(1)  # `0 * student` would be NaN for a masked logit
     else:
-        if check:
-            _check_values(student_logits, teacher_logits)
         targets = torch.where(counted[:, None], targets, 1.0)
         weights = teacher_weights(teachers, targets) if reweight else teachers.new_full((1, 1), 1 / len(teachers))
-        if check and weights.isnan().any():
-            raise ValueError("No teacher can be weighted: the true class is -inf in all of them, or one gives NaN.")
-        divergences = kl_divergence((teachers / temperature).log_softmax(-1), (student / temperature).log_softmax(-1))
-        per_sample = torch.where(counted, (weights * divergences).sum(0) * temperature**2, 0.0)
+        if check:
+            check_not_probabilities(student_logits, teacher_logits, cure="Remove its softmax, or pass logarithms.")
+            _check_finite(student, teachers, weights)
+        log_teachers = (teachers / temperature).log_softmax(-1)
+        log_student = (student / temperature).log_softmax(-1)
+        weighted = (weights * kl_divergence(log_teachers, log_student)).sum(0)
+        per_sample = torch.where(counted, weighted * temperature**2, 0.0)
 
     if reduction == "none":
         return per_sample
-    return per_sample.sum() if reduction == "sum" else per_sample.sum() / counted.sum().clamp(min=1)
+    if reduction == "sum":
+        return per_sample.sum()
+    return per_sample.sum() / counted.sum().clamp(min=1)
 
 
 def _comparable_logits(student: Tensor, teachers: Tensor) -> tuple[Tensor, Tensor]:
+    """[batch, classes] and [teachers, batch, classes], on one device and in one type."""
     if student.ndim == 1:
-        student, teachers = student[:, None], teachers[..., None] if teachers.ndim == 2 else teachers
+        student = student[:, None]
+        teachers = teachers[..., None] if teachers.ndim == 2 else teachers
     if student.ndim != 2 or (len(teachers) and teachers.shape[1:] != student.shape):
-        raise ValueError(
+        raise UserError(
             "Expected student logits [batch, classes] and teacher logits [teachers, batch, classes], got "
             f"{tuple(student.shape)} and {tuple(teachers.shape)}. If the model's head was replaced, start a new bank."
         )
-    dtype = torch.promote_types(student.dtype, torch.float32)
-    student, teachers = student.to(dtype), teachers.detach().to(student.device, dtype)
-    if student.shape[1] == 1:
-        return torch.nn.functional.pad(student, (1, 0)), torch.nn.functional.pad(teachers, (1, 0))
-    return student, teachers
+    student = at_least_float32(student)
+    teachers = teachers.detach().to(student)
+    return with_two_classes(student), with_two_classes(teachers)
 
 
-def _check_values(student: Tensor, teachers: Tensor) -> None:
-    if looks_like_probabilities(student) and looks_like_probabilities(teachers):
-        raise ValueError("These are probabilities, not logits. Remove the softmax, or pass their logarithms.")
-    if (student.isneginf() & ~teachers.to(student.device).isneginf()).any():
-        raise ValueError("The student gives -inf to a class that a teacher allows, so their divergence is infinite.")
+def _check_finite(student: Tensor, teachers: Tensor, weights: Tensor) -> None:
+    if (student.isneginf() & ~teachers.isneginf()).any():
+        raise UserError("The student gives -inf to a class that a teacher allows, so their divergence is infinite.")
+    if weights.isnan().any():
+        raise UserError("No teacher can be weighted: the true class is -inf in all of them, or one gives NaN.")

@@ -1,16 +1,19 @@
 """`AMS`: a bank of teachers and a weight, the object that a training loop or an adapter attaches."""
 
-import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ams_addon.bank import StageTeacherBank
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.inputs import Inputs
+from ams_addon.contract.logits import Selector, check_not_probabilities, select_logits
+from ams_addon.contract.options import Count, NonNegative, Positive, checked
 from ams_addon.isolation import uncompiled
 from ams_addon.loss import rlc_kd_loss
-from ams_addon.outputs import looks_like_probabilities, select_logits
 
 LONG_EPOCH_STEPS = 2000
 _FORGOTTEN = "ams.loss() ran {} times and ams.end_epoch() never. Call it after each epoch, or no teacher will join."
@@ -24,11 +27,6 @@ def default_interval(epochs: int, stages: float = 10) -> int:
 class AMS:
     """Adds AMS to a training loop in two lines.
 
-        ams = AMS(model, epochs=200)
-        ...
-        loss = base_loss + ams.loss(x_adv, logits, y)   # every step
-        ams.end_epoch()                                 # every epoch
-
     Args:
         model: the student.
         weight: λ, the weight of the distillation term.
@@ -38,44 +36,66 @@ class AMS:
         temperature: see `rlc_kd_loss`.
         ignore_index: samples with this label contribute nothing.
         probabilities: declares that the model ends in a softmax or a sigmoid.
-        bank_options: `max_teachers`, `dtype`, `offload`, `factory` and `select`; see `StageTeacherBank`.
+        select: the index, key or function that finds the logits in a tuple or dict output.
+        check: False skips the checks of each batch, and the warning about a forgotten `end_epoch()`.
+        bank_options: `max_teachers`, `dtype`, `offload` and `factory`; see `StageTeacherBank`.
+
+    Example:
+        ams = AMS(model, epochs=200)
+        loss = base_loss + ams.loss(x_adv, logits, y)  # every step
+        ams.end_epoch()                                # every epoch
     """
 
     _steps = 0
 
+    @checked
     def __init__(
         self,
         model: nn.Module,
-        weight: float = 0.5,
-        interval: int | None = None,
+        weight: NonNegative = 0.5,
+        interval: Count | None = None,
         *,
-        epochs: int | None = None,
+        epochs: Count | None = None,
         reweight: bool = True,
-        temperature: float = 1.0,
+        temperature: Positive = 1.0,
         ignore_index: int = -100,
         probabilities: bool = False,
+        select: Selector = None,
+        check: bool = True,
         **bank_options: Any,
     ) -> None:
-        if not (0 <= weight < math.inf and 0 < temperature < math.inf):
-            raise ValueError(f"weight must be at least 0 and temperature above 0, not {weight} and {temperature}.")
         if interval is None:
-            if epochs is None or epochs < 1:
-                raise ValueError("Give interval= (epochs between snapshots) or epochs= (the length of the run).")
+            if epochs is None:
+                raise UserError("Give interval= (epochs between snapshots) or epochs= (the length of the run).")
             interval = default_interval(epochs)
-        self.weight, self.reweight, self.temperature = weight, reweight, temperature
-        self.ignore_index, self.probabilities = ignore_index, probabilities
-        self.bank = StageTeacherBank(model, interval, **bank_options)
+        self.weight = weight
+        self.reweight = reweight
+        self.temperature = temperature
+        self.ignore_index = ignore_index
+        self.probabilities = probabilities
+        self.select = select
+        self.check = check
+        self.bank = StageTeacherBank(model, interval, select=select, **bank_options)
+        self.teacher_logits: Tensor | None = None  # of the latest step, for logging
         if epochs is not None:
             self.bank.check_room(epochs)
             if interval >= epochs and weight:
-                warnings.warn(f"No teacher will join: {epochs} epoch(s), and an interval of {interval}.", stacklevel=2)
+                warnings.warn(f"No teacher will join: {epochs} epoch(s), and an interval of {interval}.", stacklevel=3)
 
-    def loss(self, x_adv: Tensor, logits: Any, labels: Tensor) -> Tensor:
-        """λ times the distillation loss. `logits` is the student's own output on `x_adv`, with its graph."""
-        return uncompiled(self._loss)(x_adv, logits, labels)
+    def loss(self, x_adv: Inputs, logits: Any, labels: Tensor, *, heads: Sequence[int] | None = None) -> Tensor:
+        """λ times the distillation loss, a scalar.
+
+        Args:
+            x_adv: what the student was given: a tensor, a tuple of its arguments, or a dict of its keywords.
+            logits: the student's own output on `x_adv`, [batch, classes], with its graph.
+            labels: in any form that `rlc_kd_loss` takes.
+            heads: for the logits of several heads side by side, each head's width. `labels` is then [batch, heads],
+                and the heads' losses are averaged.
+        """
+        return uncompiled(self._loss)(x_adv, logits, labels, heads)
 
     def end_epoch(self) -> None:
-        """Count an epoch; every `interval` epochs, a snapshot of the model joins the teachers."""
+        """Count an epoch. Every `interval` epochs, a snapshot of the model joins the teachers."""
         self.bank.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,6 +103,7 @@ class AMS:
         return self.bank.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the teachers, the interval and the place within the stage from `state_dict()`."""
         self.bank.load_state_dict(state)
 
     def __repr__(self) -> str:
@@ -94,31 +115,40 @@ class AMS:
         if 1 < self._steps < LONG_EPOCH_STEPS and getattr(self.bank, "epoch", None) == 0:
             warnings.warn(_FORGOTTEN.format(self._steps), stacklevel=2)
 
-    def _loss(self, x_adv: Tensor, logits: Any, labels: Tensor) -> Tensor:
-        student = select_logits(logits, self.bank.select)
+    def _loss(self, x_adv: Inputs, logits: Any, labels: Tensor, heads: Sequence[int] | None) -> Tensor:
+        student = select_logits(logits, self.select)
         teachers = self.bank(x_adv) if self.weight and len(student) else student.new_empty(0, *student.shape)
-        self._watch(student)
+        if self.check:
+            self._check_step(student)
         if self.probabilities:
-            student, teachers = _logits_from_probabilities(student, 2), _logits_from_probabilities(teachers, 3)
-        return self.weight * rlc_kd_loss(
+            student = _logits_from_probabilities(student, binary=student[:1].numel() == 1)
+            teachers = _logits_from_probabilities(teachers, binary=student[:1].numel() == 1)
+        self.teacher_logits = teachers
+        if heads is None:
+            return self.weight * self._distil(student, teachers, labels)
+        per_head = zip(student.split(list(heads), -1), teachers.split(list(heads), -1), labels.T, strict=True)
+        return self.weight * torch.stack([self._distil(*head) for head in per_head]).mean()
+
+    def _distil(self, student: Tensor, teachers: Tensor, labels: Tensor) -> Tensor:
+        return rlc_kd_loss(
             student,
             teachers,
             labels,
             reweight=self.reweight,
             temperature=self.temperature,
             ignore_index=self.ignore_index,
+            check=self.check,
         )
 
-    def _watch(self, student: Tensor) -> None:
-        if self._steps == 0 and not self.probabilities and looks_like_probabilities(student):
-            raise ValueError("The model returns probabilities. Remove its softmax, or pass probabilities=True.")
+    def _check_step(self, student: Tensor) -> None:
+        if self._steps == 0 and not self.probabilities:
+            check_not_probabilities(student, cure="Remove its softmax, or pass probabilities=True.")
         self._steps += 1
         if self._steps == LONG_EPOCH_STEPS and self.bank.epoch == 0:
             warnings.warn(_FORGOTTEN.format(self._steps) + " (Fine if one epoch is longer than that.)", stacklevel=3)
 
 
-def _logits_from_probabilities(probabilities: Tensor, ndim: int) -> Tensor:
-    probabilities = probabilities.float()
-    if probabilities.ndim < ndim or probabilities.shape[-1] == 1:
-        return probabilities.logit(eps=1e-7)
-    return probabilities.clamp(min=torch.finfo(torch.float32).tiny).log()
+def _logits_from_probabilities(probabilities: Tensor, *, binary: bool) -> Tensor:
+    if binary:
+        return probabilities.float().logit(eps=1e-7)
+    return probabilities.float().clamp(min=torch.finfo(torch.float32).tiny).log()

@@ -1,7 +1,6 @@
 """Makes a torchattacks attack, or any `attack(x, y)`, safe to call inside a training loop."""
 
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,83 +9,114 @@ import torch
 from torch import Tensor, nn
 
 from ams_addon.attacks import ThreatModel
-from ams_addon.isolation import forked_randomness, preserved_modes
-from ams_addon.snapshot import unwrap
+from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds
+from ams_addon.contract.errors import UserError
+from ams_addon.isolation import autograd_enabled, forked_randomness, preserved_modes, usable_in_autograd
+from ams_addon.modules import unwrap
+from ams_addon.storage.digest import digest
+
+__all__ = ["wrap_attack"]
 
 _UNFIT = {
     "returns the images that it does not newly fool unchanged": "APGD APGDT AutoAttack FAB Square MultiAttack",
     "is not bounded by a radius": "CW DeepFool EADL1 EADEN JSMA SparseFool OnePixel Pixle",
     "does not use the model": "VANILA GN",
 }
-_LINF_ATTACKS = ("PGD", "TPGD", "FGSM", "FFGSM", "RFGSM", "BIM", "MIFGSM", "UPGD", "EOTPGD")
+_NORMS = {
+    "Linf": "PGD TPGD FGSM FFGSM RFGSM BIM MIFGSM UPGD EOTPGD PGDRS DIFGSM TIFGSM NIFGSM SINIFGSM VMIFGSM VNIFGSM Jitter",
+    "L2": "PGDL2 PGDRSL2",
+}
+
+
+def wrap_attack(
+    attack: Callable[[Tensor, Tensor], Tensor], model: nn.Module | None = None, *, bounds: Bounds | None = UNIT_BOUNDS
+) -> "WrappedAttack":
+    """An `attack(x, y)` that leaves each submodule's mode, the gradients and the random state as it found them.
+
+    Args:
+        attack: from torchattacks, or any function from inputs and labels to adversarial inputs.
+        model: the attacked model, for a callable that has no `model` attribute.
+        bounds: inputs outside them are refused, after undoing any `set_normalization_used`. None skips the check.
+
+    Example:
+        attack = wrap_attack(torchattacks.PGD(model))
+        x_adv = attack(x, y)
+    """
+    if not callable(attack):
+        raise UserError(f"An attack must be callable as attack(x, y), and a {type(attack).__name__} is not.")
+    for reason, names in _UNFIT.items():
+        if type(attack).__name__ in names.split():
+            advice = "Use PGD, PGDL2 or TPGD."
+            warnings.warn(f"{type(attack).__name__} is unfit for training: it {reason}. {advice}", stacklevel=2)
+    own_model = getattr(attack, "model", None)
+    return WrappedAttack(attack, own_model if isinstance(own_model, nn.Module) else model, bounds)
 
 
 class WrappedAttack:
-    """See `wrap_attack`."""
+    """What `wrap_attack` returns. The original is its `attack`."""
 
-    def __init__(self, attack: Any, model: nn.Module | None, bounds: tuple[float, float] | None) -> None:
-        self.attack, self.model = attack, None if model is None else unwrap(model)
-        name = type(attack).__name__
+    def __init__(self, attack: Any, model: nn.Module | None, bounds: Bounds | None) -> None:
+        self.attack = attack
+        self.model = None if model is None else unwrap(model)
         if self.model is not None and hasattr(attack, "set_model"):
             attack.set_model(self.model)  # a DDP wrapper would wait for a backward pass that never comes
-        self._threat = bounds and ThreatModel("Linf", attack.eps if name in _LINF_ATTACKS else 0, bounds)
-        self._last_state, self._repeats = 0, 0
-        for reason, names in _UNFIT.items():
-            if name in names.split():
-                warnings.warn(f"{name} is unfit for training: it {reason}. Use PGD, PGDL2 or TPGD.", stacklevel=3)
+        self._bounds = bounds
+        self._last_state = ""
+        self._repeats = 0
+        self._pixel_threat()  # refuses a radius in the wrong unit now
+
+    @property
+    def threat(self) -> ThreatModel | None:
+        """The attack's own norm and radius, if it states them in the units of the model's input."""
+        return None if self._normalises else self._pixel_threat()
 
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
-        attack, normalised = self.attack, getattr(self.attack, "_normalization_applied", None)
-        if self._threat:
-            self._threat.check_inputs(attack.inverse_normalize(x) if normalised else x)
+        """The adversarial batch, shaped like `x`, without a graph."""
+        attack = self.attack
+        if self._bounds is not None:
+            threat = self._pixel_threat() or ThreatModel(eps=0, bounds=self._bounds)
+            threat.check_inputs(attack.inverse_normalize(x) if self._normalises else x)
         if hasattr(attack, "set_device"):
             attack.set_device(x.device)  # it remembers where the model was when it was built
         with ExitStack() as stack:
+            stack.enter_context(autograd_enabled())
             stack.enter_context(forked_randomness(*self._fresh_key(x)))
-            if normalised:
-                stack.callback(attack._set_normalization_applied, True)  # an exception would leave it off
+            if self._normalises:  # an exception would leave that off
+                stack.callback(attack._set_normalization_applied, flag=True)
             if self.model is not None:
                 stack.enter_context(preserved_modes(self.model))
                 stack.enter_context(_preserved_gradients(self.model))
                 stack.enter_context(self.model.register_forward_pre_hook(_keep_gradient_contiguous))
-            with torch.enable_grad():
-                return attack(x.contiguous(), y).detach()
+            return attack(usable_in_autograd(x).contiguous(), usable_in_autograd(y)).detach()
+
+    @property
+    def _normalises(self) -> bool:
+        return bool(getattr(self.attack, "_normalization_applied", False))
+
+    def _pixel_threat(self) -> ThreatModel | None:
+        name = type(self.attack).__name__
+        norm = next((norm for norm, names in _NORMS.items() if name in names.split()), None)
+        norm = norm or getattr(self.attack, "norm", None)
+        if norm not in _NORMS or not hasattr(self.attack, "eps"):
+            return None
+        return ThreatModel(str(norm), self.attack.eps, self._bounds)
 
     def _fresh_key(self, x: Tensor) -> tuple[int, ...]:
         """The generator is put back after each call, so a loop that draws nothing else would repeat one start."""
-        generator = torch.cuda.get_rng_state(x.device) if x.is_cuda else torch.get_rng_state()
-        state = zlib.crc32(generator.numpy().tobytes())
+        state = digest(torch.cuda.get_rng_state(x.device) if x.is_cuda else torch.get_rng_state())
         self._repeats = self._repeats + 1 if state == self._last_state else 0
         self._last_state = state
-        return (state, self._repeats) if self._repeats else ()
-
-
-def wrap_attack(
-    attack: Callable[[Tensor, Tensor], Tensor],
-    model: nn.Module | None = None,
-    *,
-    bounds: tuple[float, float] | None = (0.0, 1.0),
-) -> WrappedAttack:
-    """An `attack(x, y)` that leaves each submodule's mode, the gradients and the random state as it found them.
-
-    Args:
-        model: the attacked model, for a callable that has no `model` attribute.
-        bounds: inputs outside them are refused, after undoing any `set_normalization_used`. None skips the check.
-    """
-    if not callable(attack):
-        raise TypeError(f"An attack must be callable as attack(x, y), and a {type(attack).__name__} is not.")
-    own = getattr(attack, "model", None)
-    return WrappedAttack(attack, own if isinstance(own, nn.Module) else model, bounds)
+        return (int(state, 16), self._repeats) if self._repeats else ()
 
 
 @contextmanager
 def _preserved_gradients(model: nn.Module) -> Iterator[None]:
-    saved = [(parameter, parameter.grad) for parameter in model.parameters()]
+    saved = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad(set_to_none=True)
     try:
         yield
     finally:
-        for parameter, gradient in saved:
+        for parameter, gradient in saved.items():
             parameter.grad = gradient
 
 

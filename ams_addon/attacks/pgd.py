@@ -2,78 +2,157 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ams_addon.attacks.threat import ThreatModel, largest_per_sample
+from ams_addon.attacks.losses import AttackLoss, cross_entropy
+from ams_addon.attacks.threat import ThreatModel, format_radius, largest_per_sample
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.inputs import as_floats
+from ams_addon.contract.logits import WRAP_CURE, at_least_float32, select_logits, with_two_classes
+from ams_addon.contract.options import Natural, Positive, check_fields
+from ams_addon.isolation import autograd_enabled, usable_in_autograd
 
 Start = Literal["uniform", "gaussian", "clean"]
-Classifier = Callable[[Tensor], Tensor]
+
+_GAUSSIAN_START_DEVIATION = 0.001
 
 
 def ascend(
-    loss_at: Callable[[Tensor], Tensor], x: Tensor, start: Tensor, threat: ThreatModel, step_sizes: Iterable[float]
+    loss_at: Callable[[Tensor], Tensor],
+    x: Tensor,
+    start: Tensor,
+    threat: ThreatModel,
+    step_sizes: Iterable[float],
+    *,
+    check: bool = True,
 ) -> Tensor:
-    """Climb `loss_at` from `start`, staying within `threat` of `x`. Only the input's gradient is computed."""
-    x_adv, project = start.detach(), threat.projection(x)
-    for step, step_size in enumerate(step_sizes):
-        with torch.enable_grad():
-            point = x_adv.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(loss_at(point).sum(), point)
-        if step == 0:  # in half precision the KL's gradient can vanish so near x; moving outward gets it going
-            gradient = torch.where(largest_per_sample(gradient) > 0, gradient, x_adv - x)
-        x_adv = project(x_adv.add(threat.direction(gradient), alpha=step_size))
+    """Climb `loss_at` from `start`, staying within `threat` of `x`. Only the input's gradient is computed.
+
+    Args:
+        loss_at: from a point shaped like `x` to a loss per sample, or their sum.
+        x: the clean inputs, [batch, ...].
+        start: the first point.
+        threat: the ball and the bounds.
+        step_sizes: one for each step.
+        check: False skips the checks of `x` and of the first gradient, and with them every host synchronisation.
+
+    Returns:
+        The last point, shaped like `x`, without a graph.
+    """
+    check = check and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    if check:
+        threat.check_inputs(x)
+    with autograd_enabled():
+        project = threat.projection(x.detach())
+        x_adv = usable_in_autograd(start.detach())
+        for step, step_size in enumerate(step_sizes):
+            gradient = input_gradient(loss_at, x_adv)
+            if step == 0:
+                if check:
+                    check_gradient(gradient)
+                # In half precision the KL's gradient can vanish so near x. Moving outward gets it going.
+                gradient = torch.where(largest_per_sample(gradient) > 0, gradient, x_adv - x.detach())
+            x_adv = project(x_adv.add(threat.direction(gradient), alpha=step_size))
     return x_adv
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits, labels, reduction="none")
+def input_gradient(loss_at: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The gradient of `loss_at(x).sum()`, shaped like `x`. Call it with autograd enabled."""
+    point = x.detach().requires_grad_()
+    loss = loss_at(point).sum()
+    gradient = torch.autograd.grad(loss, point, allow_unused=True)[0] if loss.requires_grad else None
+    if gradient is None:
+        raise UserError(
+            "The model's output has no gradient with respect to its input, so it cannot be attacked. "
+            "Does its forward use no_grad, detach or NumPy?"
+        )
+    return gradient
 
 
-def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """The best wrong logit minus the true one: positive where the sample is misclassified."""
-    true = logits.gather(1, labels[:, None])
-    return logits.scatter(1, labels[:, None], -torch.inf).amax(1) - true[:, 0]
-
-
-def carlini_wagner(logits: Tensor, labels: Tensor) -> Tensor:
-    """The margin, flat once it passes the customary confidence of 50."""
-    return margin(logits, labels).clamp(max=50.0)
+def check_gradient(gradient: Tensor) -> None:
+    """Refuse an input gradient that is mostly NaN. The attack would stand still, and the model would look robust."""
+    share = gradient.isnan().float().mean().item()
+    if share > 0.5:
+        raise UserError(
+            f"{share:.0%} of the model's input gradient is NaN, so the attack cannot move. "
+            "Look for a square root, logarithm or division at zero in its forward."
+        )
 
 
 @dataclass(frozen=True)
 class PGD:
-    """PGD with `steps` steps. The perturbation is float32 whatever precision the model computes in.
+    """Projected gradient descent's attack (Madry et al., 2018). The perturbation is float32 in any precision.
+
+    The steps must be able to reach the radius: together all of it, or half of it after a uniform start.
 
     Args:
         threat: the norm, radius and bounds.
         steps: the number of gradient steps.
-        step_size: by default the threat model's customary step.
+        step_size: by default the threat model's customary step, lengthened if the steps are too few for it.
         start: "uniform" in the ball, "gaussian" (0.001·noise, as in TRADES) or "clean".
+        allow_short: keep steps that cannot reach the radius, such as to study a weak attack.
+
+    Example:
+        x_adv = PGD(ThreatModel("Linf", "8/255"), steps=10)(model, x, y)
     """
 
     threat: ThreatModel = field(default_factory=ThreatModel)
-    steps: int = 10
-    step_size: float | None = None
+    steps: Natural = 10
+    step_size: Positive | None = None
     start: Start = "uniform"
+    allow_short: bool = False
 
     def __post_init__(self) -> None:
-        if self.steps < 0 or (self.step_size is not None and not self.step_size > 0):
-            raise ValueError(f"PGD needs steps >= 0 and a positive step size, not {self.steps} and {self.step_size}.")
+        check_fields(self)
+        if not isinstance(self.threat, ThreatModel):
+            raise UserError(f"PGD's first argument is a ThreatModel, not a {type(self.threat).__name__}.")
+        if self.step_size is not None and self.falls_short() and not self.allow_short:
+            covered = self.steps * self.step_size / self.threat.eps
+            raise UserError(
+                f"{self.steps} step(s) of {format_radius(self.step_size)} cover {covered:.0%} of the radius "
+                f"{self.threat}. Omit step_size, so that it follows the radius, or set allow_short."
+            )
 
-    def __call__(
-        self, model: Classifier, x: Tensor, labels: Tensor, loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
-    ) -> Tensor:
-        """Attack `model`, in whatever mode it is in."""
-        return self.maximise(lambda point: loss(model(point).float(), labels), x)
+    @property
+    def step_length(self) -> float:
+        """The length of each step, whether it was given or follows from the radius."""
+        if self.step_size is not None:
+            return self.step_size
+        if self.falls_short() and not self.allow_short:
+            return self._distance_to_cover() / self.steps
+        return self.threat.default_step
 
-    def maximise(self, loss_at: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        x = start = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    def falls_short(self) -> bool:
+        """Whether steps of the given size, or else of the customary one, cannot reach the radius."""
+        covered = self.steps * (self.step_size or self.threat.default_step)
+        return self.steps > 0 and covered < 0.99 * self._distance_to_cover()  # as people round, 0.031 for 8/255
+
+    def __call__(self, model: Callable[..., Any], x: Tensor, labels: Tensor, loss: AttackLoss = cross_entropy) -> Tensor:
+        """Adversarial examples, shaped like `x`, for `model` in whatever mode it is in."""
+        with autograd_enabled():
+            labels = usable_in_autograd(labels)
+
+        def loss_at(point: Tensor) -> Tensor:
+            logits = select_logits(model(point), cure=WRAP_CURE).float()
+            return loss(with_two_classes(logits) if loss is cross_entropy else logits, labels)
+
+        return self.maximise(loss_at, x)
+
+    def maximise(self, loss_at: Callable[[Tensor], Tensor], x: Tensor, *, check: bool = True) -> Tensor:
+        """The point near `x` that the steps reach on the way up any `loss_at`. See `ascend`."""
+        in_unit_range = x.dtype == torch.uint8 and self.threat.bounds[1] == 1
+        x = as_floats(x) if in_unit_range else at_least_float32(x.detach())
+        return ascend(loss_at, x, self._first_point(x), self.threat, [self.step_length] * self.steps, check=check)
+
+    def _first_point(self, x: Tensor) -> Tensor:
         if self.start == "uniform":
-            start = self.threat.random_point(x)
-        elif self.start == "gaussian":
-            start = self.threat.projection(x)(x + 0.001 * torch.randn_like(x))
-        return ascend(loss_at, x, start, self.threat, [self.step_size or self.threat.default_step] * self.steps)
+            return self.threat.random_point(x)
+        if self.start == "gaussian":
+            return self.threat.projection(x)(x + _GAUSSIAN_START_DEVIATION * torch.randn_like(x))
+        return x
+
+    def _distance_to_cover(self) -> float:
+        return self.threat.eps / 2 if self.start == "uniform" else self.threat.eps

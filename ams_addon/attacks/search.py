@@ -1,86 +1,137 @@
 """The attack called "fast": a short search that spends its steps on the images nearest to failing."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ams_addon.attacks.pgd import Classifier, ascend, margin
-from ams_addon.attacks.threat import ThreatModel
+from ams_addon.attacks.losses import logit_of, margin, wrong_logits
+from ams_addon.attacks.pgd import ascend
+from ams_addon.attacks.threat import ThreatModel, per_sample
+from ams_addon.contract.logits import Classifier, predict_in_chunks
 
 _TARGETS = 9
-_OPENING_STEPS = 3
-# Each later round: the pairs kept per unbroken image, its steps, and its first step size in radii.
-_ROUNDS = ((1.0, 15, 1.0), (0.25, 60, 1.0))
-_EXTRA_L2_ROUND = (4.0, 8, 1.0)  # under ℓ2, the opening steps are too few to tell which targets are nearest
-_FLOAT32_ROUND = (0.08, 30, 0.25)  # half precision cannot resolve the last hundredths of a margin
+_NEARLY_BROKEN = -0.1  # half precision may misjudge a margin by this much
+
+
+@dataclass(frozen=True)
+class _Round:
+    steps: int
+    first_step: float = 1.0  # in radii
+    pairs_per_image: float = math.inf  # how many (image, target) pairs go on, for each unbroken image
+    float32: bool = False
+
+
+_OPENING = _Round(steps=3)
+_SECOND_OPENING = _Round(steps=8, pairs_per_image=4)  # under ℓ2, three steps cannot tell which targets are nearest
+_LATER_ROUNDS = (
+    _Round(steps=15, pairs_per_image=1),
+    _Round(steps=60, pairs_per_image=0.25),
+    _Round(steps=30, first_step=0.25, pairs_per_image=0.08, float32=True),  # for a margin's last hundredths
+)
+
+
+@dataclass
+class _Pairs:
+    """Images, by row, that are each pushed towards a target class; with the best point and score so far."""
+
+    images: Tensor
+    targets: Tensor
+    points: Tensor
+    scores: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "_Pairs":
+        return _Pairs(self.images[rows], self.targets[rows], self.points[rows], self.scores[rows])
+
+    @staticmethod
+    def joined(groups: list["_Pairs"]) -> "_Pairs":
+        return _Pairs(**{name: torch.cat([vars(group)[name] for group in groups]) for name in vars(groups[0])})
 
 
 def margin_search(
-    quick: Classifier, exact: Classifier, x: Tensor, y: Tensor, threat: ThreatModel, batch_size: int
+    approximate: Classifier, exact: Classifier, x: Tensor, y: Tensor, threat: ThreatModel, batch_size: int
 ) -> Tensor:
-    """Adversarial examples for the images that the search breaks; the others come back unchanged.
+    """Adversarial examples, shaped like `x`, for the images that the search breaks. The others come back unchanged.
 
     Every image is pushed a few steps towards each of its likeliest wrong classes. The (image, target) pairs that come
-    closest then get longer and longer runs. `quick` may compute in half precision; only `exact` gives verdicts.
+    closest then get longer and longer runs. `approximate` may compute in half precision; only `exact` gives verdicts.
     """
-    with torch.no_grad():
-        logits = torch.cat([exact(chunk) for chunk in x.split(batch_size)])
-    ranked = logits.scatter(1, y[:, None], -torch.inf).argsort(1, descending=True)[:, : logits.shape[1] - 1]
-    found, unbroken = x.clone(), logits.argmax(1) == y
+    search = _Search(approximate, exact, x, y, threat, batch_size)
+    pairs = search.open()
+    for each in (_SECOND_OPENING, *_LATER_ROUNDS) if threat.norm == "L2" else _LATER_ROUNDS:
+        pairs = search.nearest(pairs, each.pairs_per_image)
+        search.push(pairs, each)
+    return search.found
 
-    def push(model: Classifier, images: Tensor, targets: Tensor, points: Tensor, steps: int, size: float) -> Tensor:
-        """Improve `points` in place, record what breaks, and return each pair's margin."""
-        reach = size * threat.eps * (2 if threat.norm == "L2" else 1)
-        sizes = [reach * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
-        scores = x.new_zeros(len(images))
-        for rows in torch.arange(len(images), device=x.device).split(batch_size):
-            rows = rows[unbroken[images[rows]]]
+
+@dataclass
+class _Search:
+    approximate: Classifier
+    exact: Classifier
+    x: Tensor
+    y: Tensor
+    threat: ThreatModel
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        self.clean_logits = predict_in_chunks(self.exact, self.x, self.batch_size)
+        self.unbroken = self.clean_logits.argmax(1) == self.y
+        self.found = self.x.clone()
+
+    def open(self) -> _Pairs:
+        """Try each likely target in turn, on the images that the earlier targets left unbroken."""
+        count = min(_TARGETS, self.clean_logits.shape[1] - 1)
+        likeliest = wrong_logits(self.clean_logits, self.y).argsort(1, descending=True)[:, :count]
+        groups = []
+        for targets in likeliest.T:
+            images = self.unbroken.nonzero()[:, 0]
+            groups.append(_Pairs(images, targets[images], self.x[images], self.x.new_zeros(len(images))))
+            self.push(groups[-1], _OPENING)
+        return _Pairs.joined(groups)
+
+    def nearest(self, pairs: _Pairs, pairs_per_image: float) -> _Pairs:
+        alive = pairs[self.unbroken[pairs.images]]
+        count = math.ceil(pairs_per_image * int(self.unbroken.sum()))
+        return alive[alive.scores.argsort(descending=True)[:count]]
+
+    def push(self, pairs: _Pairs, plan: _Round) -> None:
+        """Improve the pairs' points and scores in place, and record the images that break."""
+        first_step = plan.first_step * self.threat.eps * (2 if self.threat.norm == "L2" else 1)
+        sizes = [first_step * (1 + math.cos(math.pi * step / plan.steps)) / 2 for step in range(plan.steps)]
+        model = self.exact if plan.float32 else self.approximate
+        for chunk in torch.arange(len(pairs.images), device=self.x.device).split(self.batch_size):
+            rows = chunk[self.unbroken[pairs.images[chunk]]]
             if len(rows):
-                own = images[rows]
-                points[rows], scores[rows] = _climb(model, x[own], y[own], targets[rows], points[rows], threat, sizes)
-                close = rows[scores[rows] > -0.1]
-                with torch.no_grad():
-                    fooled = close[exact(points[close]).argmax(1) != y[images[close]]] if len(close) else close
-                for row in fooled.tolist():  # one at a time, since two pairs may share an image
-                    found[images[row]], unbroken[images[row]] = points[row], False
-        return scores
+                pairs.points[rows], pairs.scores[rows] = self._climb(model, pairs[rows], sizes)
+                self._record_breaks(pairs[rows[pairs.scores[rows] > _NEARLY_BROKEN]])
 
-    opening = []
-    for targets in ranked[:, :_TARGETS].T:
-        images = unbroken.nonzero()[:, 0]
-        points = x[images]
-        opening.append(
-            (images, targets[images], points, push(quick, images, targets[images], points, _OPENING_STEPS, 1))
-        )
-    images, targets, points, scores = (torch.cat(field) for field in zip(*opening, strict=True))
+    def _climb(self, model: Classifier, pairs: _Pairs, sizes: list[float]) -> tuple[Tensor, Tensor]:
+        """The best point on the way up the margin to the target, and its score. A misclassified point always wins."""
+        labels = self.y[pairs.images]
+        best = pairs.points
+        best_score = torch.full_like(pairs.scores, -torch.inf)
 
-    rounds = [_EXTRA_L2_ROUND, *_ROUNDS] if threat.norm == "L2" else _ROUNDS
-    for model, (share, steps, size) in [*((quick, each) for each in rounds), (exact, _FLOAT32_ROUND)]:
-        alive = unbroken[images].nonzero()[:, 0]
-        kept = alive[scores[alive].argsort(descending=True)[: math.ceil(share * int(unbroken.sum()))]]
-        images, targets, points = images[kept], targets[kept], points[kept]
-        scores = push(model, images, targets, points, steps, size)
-    return found
+        def targeted_margin(point: Tensor) -> Tensor:
+            nonlocal best, best_score
+            logits = model(point)
+            gain = logit_of(logits, pairs.targets) - logit_of(logits, labels)
+            overall = margin(logits.detach(), labels)
+            score = torch.where(overall > 0, overall, gain.detach())
+            best = torch.where(per_sample(score > best_score, like=point), point.detach(), best)
+            best_score = torch.fmax(score, best_score)
+            return gain
 
+        last = ascend(targeted_margin, self.x[pairs.images], pairs.points, self.threat, sizes, check=False)
+        with torch.no_grad():
+            targeted_margin(last)
+        return best, best_score
 
-def _climb(
-    model: Classifier, x: Tensor, y: Tensor, targets: Tensor, start: Tensor, threat: ThreatModel, sizes: list[float]
-) -> tuple[Tensor, Tensor]:
-    """The best point on the way up the margin to `targets`, and its score. A misclassified point always wins."""
-    best, best_score = start.clone(), x.new_full((len(x),), -torch.inf)
-
-    def targeted_margin(point: Tensor) -> Tensor:
-        nonlocal best, best_score
-        logits = model(point)
-        gain = (logits.gather(1, targets[:, None]) - logits.gather(1, y[:, None]))[:, 0]
-        overall = margin(logits.detach(), y)
-        score = torch.where(overall > 0, overall, gain.detach())
-        best = torch.where((score > best_score).view(-1, *[1] * (x.ndim - 1)), point.detach(), best)
-        best_score = torch.fmax(score, best_score)
-        return gain
-
-    last = ascend(targeted_margin, x, start, threat, sizes)
-    with torch.no_grad():
-        targeted_margin(last)
-    return best, best_score
+    def _record_breaks(self, pairs: _Pairs) -> None:
+        if not len(pairs.images):
+            return
+        predicted = predict_in_chunks(self.exact, pairs.points, self.batch_size).argmax(1)
+        fooled = pairs[predicted != self.y[pairs.images]]
+        for image, point in zip(fooled.images.tolist(), fooled.points, strict=True):  # two pairs may share an image
+            self.found[image] = point
+            self.unbroken[image] = False

@@ -7,58 +7,53 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.options import parse_number
+
+Bounds = tuple[float, float]
+
+UNIT_BOUNDS = (0.0, 1.0)
 _NORMS = {"linf": "Linf", "inf": "Linf", "l∞": "Linf", "l2": "L2", "2": "L2"}
 _ROUNDING = 1e-5
 
 
-def parse_norm(norm: object) -> str:
-    key = str(norm).strip().lower().replace("_", "").replace("-", "")
-    if key not in _NORMS:
-        raise ValueError(f"The norm must be 'Linf' or 'L2', not {norm!r}.")
-    return _NORMS[key]
-
-
-def parse_number(value: float | str) -> float:
-    """A number as people type it: 0.031, "1e-3" or "8/255"."""
-    numerator, slash, denominator = str(value).partition("/")
-    try:
-        return float(numerator) / float(denominator) if slash else float(value)
-    except (ValueError, TypeError, ZeroDivisionError, OverflowError):
-        raise ValueError(f"{value!r} is not a number or a fraction such as 8/255.") from None
-
-
-def format_radius(eps: float) -> str:
-    steps = eps * 255
-    return f"{round(steps)}/255" if abs(steps - round(steps)) < 1e-6 and 0 < steps < 255 else f"{eps:g}"
-
-
-def _per_sample(values: Tensor, like: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def largest_per_sample(values: Tensor) -> Tensor:
-    return values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
-
-
 @dataclass(frozen=True, init=False)
 class ThreatModel:
-    """An ℓ∞ or ℓ2 ball of radius `eps`, in the units of the input, cut off at `bounds`."""
+    """An ℓ∞ or ℓ2 ball of radius `eps`, in the units of the input, cut off at `bounds`.
+
+    Args:
+        norm: "Linf" or "L2".
+        eps: a number, or text such as "8/255".
+        bounds: the lowest and the highest valid input. None stands for no bounds.
+
+    Example:
+        threat = ThreatModel("Linf", "8/255")
+    """
 
     norm: str
     eps: float
-    bounds: tuple[float, float]
+    bounds: Bounds
 
-    def __init__(self, norm: str = "Linf", eps: float | str = 8 / 255, bounds: tuple[float, float] = (0.0, 1.0)):
-        norm, eps = parse_norm(norm), parse_number(eps)
-        if not 0 <= eps < math.inf:
-            raise ValueError(f"The radius must be a finite number of at least 0, not {eps}.")
-        if norm == "Linf" and eps >= (bounds[1] - bounds[0]) / 2:
-            raise ValueError(
-                f"An Linf radius of {eps:g} can turn any input in [{bounds[0]:g}, {bounds[1]:g}] into flat grey. "
-                f"Did you mean {eps:g}/255?"
+    def __init__(self, norm: str = "Linf", eps: float | str = 8 / 255, bounds: Bounds | None = UNIT_BOUNDS) -> None:
+        object.__setattr__(self, "norm", parse_norm(norm))
+        object.__setattr__(self, "eps", parse_number(eps))
+        object.__setattr__(self, "bounds", _parse_bounds(bounds))
+        low, high = self.bounds
+        if not 0 <= self.eps < math.inf:
+            raise UserError(f"The radius must be a finite number of at least 0, not {self.eps}.")
+        if self.norm == "Linf" and self.eps >= (high - low) / 2:
+            raise UserError(
+                f"An Linf radius of {self.eps:g} can turn any input in [{low:g}, {high:g}] into flat grey. "
+                f"Did you mean {self.eps:g}/255?"
             )
-        for name, value in (("norm", norm), ("eps", eps), ("bounds", bounds)):
-            object.__setattr__(self, name, value)
+
+    def __str__(self) -> str:
+        return f"{self.norm} {format_radius(self.eps)}"
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether any input is ruled out."""
+        return self.bounds != (-math.inf, math.inf)
 
     @property
     def default_step(self) -> float:
@@ -67,55 +62,99 @@ class ThreatModel:
 
     def check_inputs(self, x: Tensor) -> None:
         """Refuse inputs outside the bounds, which an attack would silently clamp, and a radius in the wrong unit."""
-        low, high = (float(value) for value in x.aminmax())
-        if math.isnan(low):
-            raise ValueError("The inputs hold NaN.")
-        if low < self.bounds[0] - _ROUNDING or high > self.bounds[1] + _ROUNDING:
-            raise ValueError(
-                f"The inputs span [{low:.3g}, {high:.3g}], outside [{self.bounds[0]:g}, {self.bounds[1]:g}]. "
-                "Scale them into that range, and normalise inside the model."
+        if not x.numel():
+            return
+        smallest, largest = (float(value) for value in x.detach().aminmax())
+        low, high = self.bounds
+        if math.isnan(smallest):
+            raise UserError("The inputs hold NaN.")
+        if smallest < low - _ROUNDING or largest > high + _ROUNDING:
+            raise UserError(
+                f"The inputs span [{smallest:.3g}, {largest:.3g}], outside [{low:g}, {high:g}]. "
+                "Scale them into that range and normalise inside the model, or give their own range as bounds=."
             )
-        if self.norm == "L2" and self.eps >= (self.bounds[1] - self.bounds[0]) / 2 * math.sqrt(x[0].numel()):
-            raise ValueError(f"An L2 radius of {self.eps:g} can erase any input. Did you mean {self.eps:g}/255?")
+        if self.norm == "L2" and self.eps >= (high - low) / 2 * math.sqrt(x[0].numel()):
+            raise UserError(f"An L2 radius of {self.eps:g} can erase any input. Did you mean {self.eps:g}/255?")
 
     def size(self, delta: Tensor) -> Tensor:
         """Each sample's norm, [batch]."""
         order = math.inf if self.norm == "Linf" else 2
-        return torch.linalg.vector_norm(delta.reshape(len(delta), -1), order, dim=1)
+        return torch.linalg.vector_norm(delta.flatten(1), order, dim=1)
+
+    def within_bounds(self, x: Tensor) -> Tensor:
+        """Which samples lie inside the bounds, [batch], up to float32 rounding."""
+        low, high = self.bounds
+        return ((x >= low - _ROUNDING) & (x <= high + _ROUNDING)).flatten(1).all(1)
 
     def contains(self, x_adv: Tensor, x: Tensor) -> Tensor:
-        """Which samples lie inside the ball and the bounds, up to float32 rounding."""
-        slack = 1e-6 * max(1.0, self.eps * 10)
-        in_bounds = (x_adv >= self.bounds[0] - _ROUNDING) & (x_adv <= self.bounds[1] + _ROUNDING)
-        return (self.size(x_adv - x) <= self.eps + slack) & in_bounds.reshape(len(x), -1).all(1)
+        """Which samples lie inside the ball and the bounds, [batch], up to float32 rounding."""
+        scale = x.abs().flatten(1).amax(1).clamp(min=max(1.0, self.eps * 10))
+        return (self.size(x_adv - x) <= self.eps + 1e-6 * scale) & self.within_bounds(x_adv)
 
     def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """The function that brings a point back into the ball around `x`, and into the bounds."""
         if self.norm == "Linf":
-            low, high = (x - self.eps).clamp(*self.bounds), (x + self.eps).clamp(*self.bounds)
-            return lambda point: point.clamp(low, high)
+            lowest = (x - self.eps).clamp(*self.bounds)
+            highest = (x + self.eps).clamp(*self.bounds)
+            return lambda point: point.clamp(lowest, highest)
 
         def shrink(point: Tensor) -> Tensor:
             delta = point.clamp(*self.bounds) - x  # first, so that none of the radius is spent outside the bounds
-            length = _per_sample(self.size(delta), x)
-            return x.addcmul(delta, torch.where(length > self.eps, self.eps / length, 1.0)).clamp(*self.bounds)
+            length = per_sample(self.size(delta), like=x)
+            factor = torch.where(length > self.eps, self.eps / length, 1.0)
+            return x.addcmul(delta, factor).clamp(*self.bounds)
 
         return shrink
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The unit step of steepest ascent. A NaN in the gradient counts as zero."""
+        """The unit step of steepest ascent, shaped like `gradient`. A NaN in the gradient counts as zero."""
         gradient = gradient.nan_to_num(0.0)
         if self.norm == "Linf":
             return gradient.sign_()
         # Rescaling first keeps tiny gradients from underflowing when squared.
         gradient = (gradient / largest_per_sample(gradient)).nan_to_num(0.0)
-        return gradient / _per_sample(self.size(gradient), gradient).clamp(min=1.0)
+        return gradient / per_sample(self.size(gradient), like=gradient).clamp(min=1.0)
 
     def random_point(self, x: Tensor) -> Tensor:
-        """Uniform in the ℓ∞ ball; for ℓ2, a random direction at a uniform radius."""
+        """Uniform in the ℓ∞ ball around `x`; for ℓ2, a random direction at a uniform radius."""
         if self.norm == "Linf":
             delta = torch.empty_like(x).uniform_(-self.eps, self.eps)
         else:
             noise = torch.randn_like(x)
-            delta = noise * _per_sample(torch.rand(len(x), device=x.device) * self.eps / self.size(noise), x)
+            radius = torch.rand(len(x), device=x.device) * self.eps
+            delta = noise * per_sample(radius / self.size(noise), like=x)
         return (x + delta).clamp(*self.bounds)
+
+
+def parse_norm(norm: object) -> str:
+    """The name "Linf" or "L2", from any usual spelling."""
+    spelling = str(norm).strip().lower().replace("_", "").replace("-", "")
+    if spelling not in _NORMS:
+        raise UserError(f"The norm must be 'Linf' or 'L2', not {norm!r}.")
+    return _NORMS[spelling]
+
+
+def format_radius(eps: float) -> str:
+    """A radius as papers write it: "8/255" where it is a whole number of levels, and "0.031" elsewhere."""
+    levels = eps * 255
+    is_whole = abs(levels - round(levels)) < 1e-6 and 0 < levels < 255
+    return f"{round(levels)}/255" if is_whole else f"{eps:g}"
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """One value per sample, [batch], shaped to broadcast over `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def largest_per_sample(values: Tensor) -> Tensor:
+    """Each sample's largest magnitude, shaped to broadcast over `values`."""
+    return values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
+
+
+def _parse_bounds(bounds: Bounds | None) -> Bounds:
+    if bounds is None:
+        return -math.inf, math.inf
+    values = [parse_number(value) for value in bounds] if hasattr(bounds, "__len__") else []
+    if len(values) != 2 or not values[0] < values[1]:
+        raise UserError(f"bounds must be (lowest, highest), or None for no bounds, not {bounds!r}.")
+    return values[0], values[1]

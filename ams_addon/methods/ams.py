@@ -4,86 +4,112 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional as F
+from torch import Tensor
 
-from ams_addon.loss import rlc_kd_loss, teacher_weights
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.labels import label_distribution
+from ams_addon.contract.options import AtLeastOne, Count, NonNegative, Positive
+from ams_addon.loss import teacher_weights
 from ams_addon.plugin import AMS, default_interval
-from ams_addon.training import Part, Result
-from ams_addon.training.checkpoint import WRITE_ONCE
+from ams_addon.storage.checkpoint import WRITE_ONCE
+from ams_addon.training import Part, Result, Traits
+from ams_addon.training.parts import DistillationInputs
 
 
 @dataclass(eq=False)
 class AMSPart(Part, key="ams"):
-    """Distils from a snapshot of every finished stage.
+    """Distils from a snapshot of every finished stage. Its `ams` is the `AMS` object.
 
     Args:
         weight: λ.
         interval: epochs in a stage; by default the run is split into `stages` stages.
+        stages: see `interval`.
+        reweight: False weights the teachers equally.
+        temperature: see `rlc_kd_loss`.
+        max_teachers: keep only this many, the newest.
         averaged: snapshot the averaged weights instead of the live ones.
         offload: keep teachers on the CPU.
     """
 
-    weight: float = 0.5
-    interval: int | None = None
-    stages: float = 10
+    weight: NonNegative = 0.5
+    interval: Count | None = None
+    stages: AtLeastOne = 10
     reweight: bool = True
-    temperature: float = 1.0
-    max_teachers: int | None = None
+    temperature: Positive = 1.0
+    max_teachers: Count | None = None
     averaged: bool = False
     offload: bool = False
 
+    traits = Traits(needs_labels=False, needs_attack=True, passes=4.5, staged=True)
+
     def setup(self) -> None:
+        """Build the `AMS`, with teachers that run as the student does."""
         step = self.step
-        if self.stages < 1:
-            raise ValueError(f"stages must be at least 1, not {self.stages}.")
         if self.averaged and step.evaluated_model() is step.model:
-            raise ValueError("Averaged teachers need weight averaging: add the `averaging` part.")
+            raise UserError("Averaged teachers need weight averaging: add the `averaging` part.")
         self.ams = AMS(
             step.evaluated_model() if self.averaged else step.objective.student(),
             self.weight,
-            default_interval(step.epochs, self.stages) if self.interval is None else self.interval,
+            self.interval or default_interval(step.epochs, self.stages),
             epochs=step.epochs,
+            reweight=self.reweight,
             temperature=self.temperature,
+            check=False,
             max_teachers=self.max_teachers,
             offload=self.offload,
-            dtype=torch.bfloat16 if step.acceleration.bf16 else None,
+            dtype=torch.bfloat16 if step.engine.bf16 else None,
+            runner=step.engine.run,
         )
-        self.ams.bank.call = step.engine.run
-        self._rehearsed = False
 
     def signature(self) -> tuple[int, ...]:
+        """The teachers' epochs."""
         return tuple(self.ams.bank.teachers)
 
     def capturable(self) -> bool:
+        """Offloaded teachers are copied over on each step."""
         return not self.offload
 
     def edit_loss(self, result: Result) -> None:
-        if not self.weight or (self._rehearsed and not len(self.ams.bank)):
+        """Add the term, and each teacher's mean share of the weight as a metric."""
+        if not self.weight:
             return
-        lesson, self._rehearsed = self.step.objective.lesson(result), True
-        teachers = self.ams.bank(lesson.inputs)
-        if not len(teachers):
+        given = self.step.objective.distillation_inputs(result)
+        if not len(self.ams.bank):
+            self.ams.bank(given.inputs)  # its first call tries a snapshot
             return
-        heads = teachers.split([logits.shape[1] for logits in lesson.logits], dim=2)
-        options: dict[str, Any] = {"reweight": self.reweight, "temperature": self.temperature, "check": False}
-        losses = [rlc_kd_loss(*head, **options) for head in zip(lesson.logits, heads, lesson.labels, strict=True)]
-        result.terms[self.key] = self.weight * lesson.weight * torch.stack(losses).mean()
+        result.terms[self.key] = given.weight * self.ams.loss(given.inputs, given.logits, given.labels, heads=given.heads)
         if self.reweight:
-            one_hot = torch.zeros_like(heads[-1][0]).scatter_(1, F.relu(lesson.labels[-1])[:, None], 1.0)
-            result.metrics["teacher_share"] = teacher_weights(heads[-1], one_hot).mean(1)
+            result.metrics["teacher_share"] = self._teacher_shares(given)
 
     def report(self) -> dict[str, Any]:
+        """The teachers of this epoch."""
         return {"teachers": len(self.ams.bank), "teacher_epochs": list(self.ams.bank.teachers)}
 
     def end_epoch(self) -> None:
-        if self.weight and self.step.epoch < self.step.epochs:  # the last snapshot would never teach
+        """Count the epoch, except the last, whose snapshot would never teach."""
+        if self.weight and self.step.epoch < self.step.epochs:
             self.ams.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
+        """The bank's state, with each teacher written once."""
         state = self.ams.state_dict()
         teachers = state.pop("teachers")
         return {**state, WRITE_ONCE: {f"{self.key}-teacher-{epoch}": teacher for epoch, teacher in teachers.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the bank."""
         teachers = {int(name.rpartition("-")[2]): teacher for name, teacher in state[WRITE_ONCE].items()}
         self.ams.load_state_dict({**state, "teachers": teachers})
+        if self.ams.bank.epoch < self.step.epoch:  # the saved epoch was the last of a shorter run
+            self.end_epoch()
+
+    def _teacher_shares(self, given: DistillationInputs) -> Tensor:
+        """[teachers]; of the last head, where there are several."""
+        logits = self.ams.teacher_logits
+        labels = given.labels
+        assert logits is not None
+        if given.heads is not None:
+            logits = logits[..., -given.heads[-1] :]
+            labels = labels[:, -1].clamp(min=0)
+        targets = label_distribution(labels, len(labels), logits.shape[-1], ignore_index=-100, check=False)
+        return teacher_weights(logits, targets).mean(1)

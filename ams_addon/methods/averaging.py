@@ -6,27 +6,35 @@ from typing import Any
 import torch
 from torch import nn
 
+from ams_addon.contract.options import BelowOne, FractionOfRun, NonNegative, checked
 from ams_addon.isolation import set_mode
-from ams_addon.snapshot import frozen_copy, unwrap
-from ams_addon.training import Part, Result
-from ams_addon.training.engine import copy_tensors
+from ams_addon.modules import copy_tensors, unwrap
+from ams_addon.teachers.copying import frozen_copy
+from ams_addon.training import Order, Part, Result, Traits
 
 
 class WeightAverage:
-    """Call `update()` after every optimiser step, and evaluate `model`.
+    """Keeps the average of a model's weights in `model`, a copy in eval mode.
 
     Parameters are averaged, after `warmup_steps` in which they just follow. Buffers, BatchNorm's running statistics
     among them, are copied from the live model.
+
+    Example:
+        average = WeightAverage(model, decay=0.995)
+        average.update()  # after every optimiser step; then evaluate average.model
     """
 
-    def __init__(self, model: nn.Module, decay: float = 0.995, warmup_steps: float = 0) -> None:
-        if not 0 <= decay < 1:
-            raise ValueError(f"decay must be at least 0 and below 1, not {decay}.")
-        self._live, self.decay, self.warmup_steps, self.steps = unwrap(model), decay, warmup_steps, 0
+    @checked
+    def __init__(self, model: nn.Module, decay: BelowOne = 0.995, warmup_steps: NonNegative = 0) -> None:
+        self.decay = decay
+        self.warmup_steps = warmup_steps
+        self.steps = 0
+        self._live = unwrap(model)
         self.model = frozen_copy(self._live)
 
     @torch.no_grad()
     def update(self) -> None:
+        """Move the average towards the live weights."""
         self.steps += 1
         age = self.steps - self.warmup_steps
         decay = 0.0 if age < 0 else min(self.decay, (1 + age) / (10 + age))
@@ -34,41 +42,51 @@ class WeightAverage:
         self.follow_buffers()
 
     def follow_buffers(self) -> None:
+        """Copy the live model's buffers."""
         copy_tensors(self.model.buffers(), self._live.buffers())
-        self.model.train()  # drops caches derived from the old weights
         set_mode(self.model, training=False)
 
     def state_dict(self) -> dict[str, Any]:
+        """The averaged weights and the number of updates."""
         return {"steps": self.steps, "model": self.model.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
         self.steps = state["steps"]
 
 
 @dataclass(eq=False)
 class AveragingPart(Part, key="averaging"):
-    """Validates and exports averaged weights. `warmup` is a fraction of the run."""
+    """Validates and exports averaged weights. See `WeightAverage`; here `warmup` is a fraction of the run."""
 
-    decay: float = 0.995
-    warmup: float = 0.025
-    order = 15
+    decay: BelowOne = 0.995
+    warmup: FractionOfRun = 0.025
+
+    order = Order.AVERAGE_WEIGHTS
+    traits = Traits(needs_labels=False)
 
     def setup(self) -> None:
-        step = self.step
-        self.average = WeightAverage(step.model, self.decay, self.warmup * step.epochs * len(step.batches))
+        """Start the average at the model's weights."""
+        warmup_steps = self.warmup * self.step.epochs * len(self.step.batches)
+        self.average = WeightAverage(self.step.model, self.decay, warmup_steps)
 
     def commit(self, result: Result) -> None:
+        """Update the average."""
         self.average.update()
 
     def end_epoch(self) -> None:
+        """Take the buffers on which the ranks have just agreed."""
         self.average.follow_buffers()
 
     def evaluated_model(self) -> nn.Module:
+        """The average."""
         return self.average.model
 
     def state_dict(self) -> dict[str, Any]:
+        """The average's state."""
         return self.average.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the average."""
         self.average.load_state_dict(state)

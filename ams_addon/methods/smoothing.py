@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ams_addon.training import Part, Result
+from ams_addon.contract.options import BelowOne
+from ams_addon.training import Order, Part, Result
 
 
 @dataclass(eq=False)
 class LabelSmoothing(Part, key="smoothing"):
     """Spreads `amount` of each label over "all" classes (as PyTorch does) or over the "others" (Pang et al., 2021)."""
 
-    amount: float = 0.2
+    amount: BelowOne = 0.2
     over: Literal["others", "all"] = "others"
-    order = 25
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.amount < 1:
-            raise ValueError(f"The amount of smoothing must be at least 0 and below 1, not {self.amount}.")
+    order = Order.SMOOTH_TARGETS
 
     def edit_loss(self, result: Result) -> None:
+        """Mix the "ce" term with the cross-entropy to a uniform label."""
         logits = result.outputs[self.step.objective.supervised]
         classes = logits.shape[1]
         uniform = self.amount if self.over == "all" else self.amount * classes / (classes - 1)

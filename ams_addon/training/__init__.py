@@ -1,9 +1,14 @@
-"""The training step, its acceleration, batches, checkpoints and the trainer."""
+"""The training step and its parts, schedules, resuming, and the trainer."""
 
-from ams_addon.training.acceleration import Acceleration
-from ams_addon.training.batches import Batch, Batches, LoaderBatches, Pool
-from ams_addon.training.mixing import MixedBatches
-from ams_addon.training.parts import Objective, Part, Result
+from ams_addon.data.batch import Batch
+from ams_addon.data.batches import Batches
+from ams_addon.data.loader import LoaderBatches
+from ams_addon.data.mixing import MixedBatches
+from ams_addon.data.pool import Pool
+from ams_addon.runtime.acceleration import Acceleration
+from ams_addon.training.guards import Stopped
+from ams_addon.training.log import LogLine
+from ams_addon.training.parts import Objective, Order, Part, Result, StepContext, Traits
 from ams_addon.training.schedule import Schedule
 from ams_addon.training.step import Step
 from ams_addon.training.trainer import Trainer
@@ -13,12 +18,17 @@ __all__ = [
     "Batch",
     "Batches",
     "LoaderBatches",
+    "LogLine",
     "MixedBatches",
     "Objective",
+    "Order",
     "Part",
     "Pool",
     "Result",
     "Schedule",
     "Step",
+    "StepContext",
+    "Stopped",
+    "Traits",
     "Trainer",
 ]

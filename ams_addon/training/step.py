@@ -1,20 +1,36 @@
 """The training step, written once: prepare, compute, commit."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from ams_addon.training import ranks
-from ams_addon.training.acceleration import Acceleration
-from ams_addon.training.batches import Batch, BatchSource
-from ams_addon.training.graph import CudaRecorder, Replayed
-from ams_addon.training.parts import Objective, Part, Result
+from ams_addon.contract.errors import UserError
+from ams_addon.data.batch import Batch, BatchSource
+from ams_addon.runtime import ranks
+from ams_addon.runtime.acceleration import Acceleration
+from ams_addon.runtime.graph import CudaRecorder, GraphedFunction
+from ams_addon.runtime.layout import ChannelsLastWeights
+from ams_addon.training.log import add_entries
+from ams_addon.training.parts import Objective, Part, Result, StepContext
 
 
 class Step:
-    """An objective and its parts, applied to a model. `batch_size` is this rank's share of a full batch."""
+    """An objective and its parts, applied to a model. `step(batch)` makes one update and returns its `Result`.
+
+    Args:
+        model: the live model.
+        objective: the base method.
+        parts: its modifications, each kind at most once, in any order.
+        optimizer: it stays outside the CUDA graph, so any optimiser works.
+        batches: the run's data, from which parts learn its length.
+        batch_size: this rank's share of a full batch.
+        epochs: the run's length.
+        acceleration: the speed-ups to use, already checked.
+        seed: for parts that draw numbers of their own.
+    """
 
     def __init__(
         self,
@@ -29,33 +45,45 @@ class Step:
         acceleration: Acceleration,
         seed: int = 0,
     ) -> None:
-        self.model, self.objective, self.optimizer, self.acceleration = model, objective, optimizer, acceleration
-        self.batches, self.batch_size, self.epochs, self.seed = batches, batch_size, epochs, seed
-        self.parts = sorted([objective, *parts], key=lambda part: part.order)
-        if len({part.key for part in self.parts}) < len(self.parts):
-            raise ValueError("A step takes each kind of part once.")
-        self.device = next(model.parameters()).device
-        self.engine = acceleration.engine(model, batch_size)
-        self.epoch = 0
-        for part in self.parts:
-            part.step = self
-            part.setup()
+        self.model = model
+        self.objective = objective
+        self.parts = ordered_parts(objective, parts)
+        self.optimizer = optimizer
+        self.acceleration = acceleration
+        self.context = StepContext(
+            model=model,
+            engine=acceleration.engine(model, batch_size),
+            objective=objective,
+            batches=batches,
+            batch_size=batch_size,
+            epochs=epochs,
+            seed=seed,
+            evaluated_model=self.evaluated_model,
+            attack_terms=self._attack_terms,
+        )
+        self._layout = ChannelsLastWeights(model, optimizer) if acceleration.channels_last else None
+        with self.weights_laid_out():  # the parts' copies of the model then have that layout too
+            for part in self.parts:
+                part.step = self.context
+                part.setup()
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.replayed = Replayed(self.compute, CudaRecorder()) if acceleration.graph else None
+        self.graphed = GraphedFunction(self.compute, CudaRecorder()) if acceleration.graph else None
 
     def __call__(self, batch: Batch) -> Result:
+        """Train on `batch`."""
         batch = replace(batch, extras=dict(batch.extras))
         for part in self.parts:
             part.prepare(batch)
-        if self.replayed and len(batch.x) == self.batch_size and all(part.capturable() for part in self.parts):
-            result, gradients = self.replayed(batch, tuple(part.signature() for part in self.parts))
+        is_full = len(batch.x) == self.context.batch_size
+        if self.graphed and is_full and all(part.capturable() for part in self.parts):
+            result, gradients = self.graphed(batch, tuple(part.signature() for part in self.parts))
         else:
             result, gradients = self.compute(batch)
         self.commit(result, gradients)
         return result
 
     def compute(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:
-        """Attack, forward and backward, with fixed shapes and no host synchronisation."""
+        """Attack, forward and backward, with fixed shapes and no host synchronisation. Also returns the gradients."""
         batch = replace(batch, extras=dict(batch.extras))
         for part in self.parts:
             part.before_attack(batch)
@@ -64,7 +92,7 @@ class Step:
             part.before_forward(batch)
         result = self.objective.forward(batch)
         for part in self.parts:
-            part.edit_loss(result)
+            _edit_loss(part, result)
         for parameter in self.parameters:
             parameter.grad = None
         result.loss.backward()
@@ -84,20 +112,50 @@ class Step:
         for part in self.parts:
             part.commit(result)
 
+    def weights_laid_out(self) -> AbstractContextManager[None]:
+        """A block in which the model's weights have the fastest layout. Afterwards they have their own again."""
+        return nullcontext() if self._layout is None else self._layout.in_use()
+
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        """Start `epoch`, counted from 1, in training mode."""
+        self.context.epoch = epoch
         self.model.train()
         for part in self.parts:
             part.begin_epoch()
 
     def end_epoch(self) -> None:
-        ranks.adopt_first_ranks(list(self.model.buffers()))
+        """Give all ranks the same buffers, and let the parts close the epoch."""
+        ranks.broadcast_from_first(list(self.model.buffers()))
         for part in self.parts:
             part.end_epoch()
 
-    def epochs_in(self, fraction: float) -> int:
-        return round(fraction * self.epochs)
-
     def evaluated_model(self) -> nn.Module:
         """The model to validate and export: the live one, unless a part such as averaging offers another."""
-        return next((model for part in self.parts if (model := part.evaluated_model()) is not None), self.model)
+        offers = (part.evaluated_model() for part in self.parts)
+        return next((model for model in offers if model is not None), self.model)
+
+    def _attack_terms(self, logits: Tensor, batch: Batch) -> list[Tensor]:
+        terms = (part.attack_loss(logits, batch) for part in self.parts)
+        return [term for term in terms if term is not None]
+
+
+def ordered_parts(objective: Objective, parts: Iterable[Part]) -> list[Part]:
+    """The objective and its parts in the order in which they run."""
+    given = list(parts)
+    if not isinstance(objective, Objective):
+        raise UserError(f"Expected an objective, such as PGDAT(attack) or TRADES(attack), not {objective!r}.")
+    for part in given:
+        if not isinstance(part, Part) or isinstance(part, Objective):
+            raise UserError(f"Expected parts, such as AMSPart() or AWPPart(), not {part!r}.")
+    if len({part.key for part in given}) < len(given):
+        raise UserError("A step takes each kind of part once.")
+    return sorted([objective, *given], key=lambda part: part.order)
+
+
+def _edit_loss(part: Part, result: Result) -> None:
+    """Parts change each other's terms on purpose, but never each other's metrics."""
+    earlier = dict(result.metrics)
+    part.edit_loss(result)
+    added = {name: value for name, value in result.metrics.items() if value is not earlier.get(name)}
+    result.metrics = earlier
+    add_entries(result.metrics, added, part.key)

@@ -1,44 +1,65 @@
 """The loop around the step: epochs, the schedule, validation, checkpoints and clean stops."""
 
-import threading
+import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from ams_addon.isolation import eval_mode, forked_randomness, seed_everything
-from ams_addon.outputs import label_distribution, looks_like_probabilities
-from ams_addon.snapshot import tensors_of, unwrap
-from ams_addon.training import ranks
-from ams_addon.training.acceleration import Acceleration
-from ams_addon.training.batches import Batch, BatchSource, LoaderBatches
-from ams_addon.training.checkpoint import WRITE_ONCE, Checkpoint
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.inputs import as_floats
+from ams_addon.contract.options import Count, Natural, checked
+from ams_addon.data.batch import Batch, BatchSource
+from ams_addon.data.loader import LoaderBatches
+from ams_addon.isolation import forked_randomness, seed_everything
+from ams_addon.modules import tensors_of, unwrap
+from ams_addon.runtime import ranks
+from ams_addon.runtime.acceleration import Acceleration
+from ams_addon.storage.checkpoint import WRITE_ONCE, Checkpoint
+from ams_addon.storage.provenance import Provenance
+from ams_addon.training.guards import Guard, check_samples, count_classes
+from ams_addon.training.log import EpochTotals, LogLine
 from ams_addon.training.parts import Objective, Part
-from ams_addon.training.schedule import Schedule
-from ams_addon.training.step import Step
-from ams_addon.training.stopping import Stopped, stop_requests
-from ams_addon.training.validation import validate
+from ams_addon.training.resuming import StartingWeights, provenance_of
+from ams_addon.training.schedule import Schedule, ScheduleUnit, build_rates
+from ams_addon.training.step import Step, ordered_parts
+from ams_addon.training.validation import Validation
 
-STEPS_BETWEEN_CHECKS = 50  # looking at the loss makes the host wait for the device
+logger = logging.getLogger("ams")
 
 
 class Trainer:
     """Trains `model`, on the device where it is, with an objective and its parts.
 
     Args:
+        model: takes inputs within the threat model's bounds, and returns logits.
+        objective: the base method, such as `TRADES(attack)`.
+        parts: its modifications, such as `AMSPart()`.
+        optimizer: any optimiser of the model's parameters.
         batches: `Batches`, `MixedBatches` or any DataLoader.
-        schedule: scales the optimiser's learning rate; by default it stays constant.
-        validation: held-out (x, y). The epoch with the best PGD-20 accuracy on it is kept as `best_state`.
+        epochs: the run's length.
+        schedule: a `Schedule` or a torch `LRScheduler`; by default the rate stays constant.
+        schedule_unit: when to step an `LRScheduler`. By default each "epoch"; but each "step" for `CyclicLR`, and for
+            one whose `total_steps` or `T_max` is the run's number of steps.
+        validation: held-out (x, y). The epoch that does best on it under PGD-20 is kept as `best_state`.
         validate_every: epochs between validations. The last epoch is always validated.
         acceleration: by default, whatever this hardware gains from. `Acceleration()` is plain float32.
-        folder: a checkpoint is kept there after every epoch, and a new Trainer resumes from it.
+        seed: decides the attacks' starts, augmentation and dropout.
+        folder: a checkpoint is kept there after every epoch. A new Trainer of the same run resumes from it, and one
+            with other settings, data or weights is refused.
+        provenance: a record of the run to keep in the checkpoint, in place of the one made from these arguments.
+
+    Example:
+        trainer = Trainer(model, TRADES(PGD()), [AMSPart()], optimizer=optimizer, batches=loader, epochs=200)
+        history = trainer.fit()
     """
 
+    @checked
     def __init__(
         self,
         model: nn.Module,
@@ -47,41 +68,50 @@ class Trainer:
         *,
         optimizer: torch.optim.Optimizer,
         batches: Any,
-        epochs: int,
-        schedule: Schedule | None = None,
+        epochs: Count,
+        schedule: Schedule | LRScheduler | None = None,
+        schedule_unit: ScheduleUnit | None = None,
         validation: tuple[Tensor, Tensor] | None = None,
-        validate_every: int = 1,
+        validate_every: Count = 1,
         acceleration: Acceleration | None = None,
-        seed: int = 0,
+        seed: Natural = 0,
         folder: str | Path | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
-        if epochs < 1 or validate_every < 1:
-            raise ValueError(f"epochs and validate_every must be at least 1, not {epochs} and {validate_every}.")
         model = unwrap(model)
+        all_parts = ordered_parts(objective, parts)
         source: BatchSource = batches if hasattr(batches, "epoch") else LoaderBatches(batches)
-        self.schedule, self.validation, self.validate_every = schedule, validation, validate_every
-        self.history: list[dict[str, Any]] = []
+        _check_optimizer(optimizer, model)
+        device = next(model.parameters()).device
+        ranks.broadcast_from_first(tensors_of(model))
+
+        self.epochs = epochs
+        self.validate_every = validate_every
+        self.history: list[LogLine] = []
         self.best_epoch = 0
         self.best_state: dict[str, Tensor] = {}
-        self._base_rates = [group["lr"] for group in optimizer.param_groups]
+        self._validation = None if validation is None else Validation(validation, objective.threat)
+        self._rates = build_rates(optimizer, schedule, schedule_unit, len(source), epochs)
         self._checkpoint = None if folder is None else Checkpoint(Path(folder))
-        saved = self._checkpoint.load() if self._checkpoint else None
-        if len(set(ranks.gather_objects(len(saved["history"]) if saved else 0))) > 1:
-            raise ValueError("The ranks see different checkpoints. They must share the run's folder.")
+        self._provenance = provenance
+        self._start: StartingWeights | None = None
+        if folder is not None and provenance is None:
+            plain = {"epochs": epochs, "seed": seed, "validate_every": validate_every}
+            self._provenance = provenance_of(model, all_parts, self._rates, source, self._validation, **plain)
+            self._start = StartingWeights.of(model)
+        saved = self._saved_state(model)
+        if saved and saved["device"] == device.type:
+            acceleration = Acceleration(**saved["acceleration"])
+        elif acceleration is None:
+            acceleration = Acceleration.for_hardware(device, epochs * len(source))
 
-        device = next(model.parameters()).device
-        ranks.adopt_first_ranks(tensors_of(model))
         with forked_randomness(seed):
             first = next(iter(source.epoch(1, device)))
-            _check_first_batch(model, objective, first)
-            if saved and saved["device"] == device.type:
-                acceleration = Acceleration(**saved["acceleration"])
-            elif acceleration is None:
-                acceleration = Acceleration.for_hardware(device, epochs * len(source))
+            self._guard = self._check_data(model, objective, first)
             self.step = Step(
                 model,
                 objective,
-                parts,
+                all_parts[1:],
                 optimizer,
                 batches=source,
                 batch_size=len(first.x),
@@ -89,112 +119,154 @@ class Trainer:
                 acceleration=acceleration.checked(model, first.x),
                 seed=seed,
             )
+            objective.check_model(first)
         evaluated = self.step.evaluated_model()
-        self._judge = self.step.engine if evaluated is model else self.step.acceleration.engine(evaluated, len(first.x))
+        own_engine = self.step.acceleration.engine(evaluated, len(first.x))
+        self._validation_engine = self.step.context.engine if evaluated is model else own_engine
         if saved:
             self.load_state_dict(saved)
 
     def fit(
         self,
         on_step: Callable[[], None] = lambda: None,
-        on_epoch: Callable[[dict[str, Any]], None] = lambda record: None,
-    ) -> list[dict[str, Any]]:
+        on_epoch: Callable[[LogLine], None] = lambda line: None,
+    ) -> list[LogLine]:
         """Train the remaining epochs and return the log. `on_epoch` gets each line once its checkpoint is safe.
 
         Raises:
             Stopped: after SIGINT or SIGTERM.
             FloatingPointError: when the loss or the weights stop being finite.
         """
-        step = self.step
-        with stop_requests() as stop, forked_randomness(), step.acceleration.tuned_kernels():
-            for epoch in range(len(self.history) + 1, step.epochs + 1):
-                seed_everything(step.seed, epoch, ranks.rank())  # so a checkpoint needs no generator's state
-                record = self._train_epoch(epoch, stop, on_step)
-                if self.validation is not None and (epoch % self.validate_every == 0 or epoch == step.epochs):
-                    seed_everything(0, ranks.rank())  # every epoch meets the same random starts
-                    record |= validate(self._judge, *self.validation, step.objective.threat, step.batch_size)
-                    if not self.best_epoch or record["val_pgd20"] > self.history[self.best_epoch - 1]["val_pgd20"]:
-                        state = step.evaluated_model().state_dict()
-                        self.best_epoch, self.best_state = epoch, {k: v.to("cpu", copy=True) for k, v in state.items()}
-                self.history.append(record)
+        if self._start is not None:
+            self._start.note_under_way(self.step.model)
+        if self._checkpoint and ranks.rank() == 0:
+            self._checkpoint.remove_leftovers()
+        with (
+            self._guard.catching_signals(),
+            self._rates.applied(),
+            self.step.acceleration.tuned_kernels(),
+            forked_randomness(),
+        ):
+            for epoch in range(len(self.history) + 1, self.epochs + 1):
+                with self.step.weights_laid_out():
+                    line = self._train_epoch(epoch, on_step)
+                    line = self._validate(line)
+                self._rates.after_epoch(line)
+                self._keep_if_best(line)
+                self.history.append(line)
                 if self._checkpoint and ranks.rank() == 0:
                     self._checkpoint.save(self.state_dict())
-                on_epoch(record)
+                on_epoch(line)
         return self.history
 
     def state_dict(self) -> dict[str, Any]:
+        """All that resuming after the last finished epoch needs."""
         step = self.step
         return {
+            "provenance": self._provenance and asdict(self._provenance),
+            "start": self._start and asdict(self._start),
             "history": self.history,
-            "device": step.device.type,
+            "device": step.context.device.type,
             "acceleration": asdict(step.acceleration),
             "model": step.model.state_dict(),
             "optimizer": step.optimizer.state_dict(),
+            "scheduler": self._rates.state_dict(),
             "parts": {part.key: part.state_dict() for part in step.parts},
             "best_epoch": self.best_epoch,
             WRITE_ONCE: {f"best-{self.best_epoch}": self.best_state} if self.best_epoch else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
         step = self.step
         if set(state["parts"]) != {part.key for part in step.parts}:
-            raise ValueError(f"The checkpoint was trained with other parts: {', '.join(state['parts'])}.")
+            raise UserError(f"The checkpoint was trained with other parts: {', '.join(state['parts'])}.")
+        self.history = state["history"]
+        self.best_epoch = state["best_epoch"]
+        self.best_state = state[WRITE_ONCE].get(f"best-{self.best_epoch}", {})
         step.model.load_state_dict(state["model"])
-        step.optimizer.load_state_dict(state["optimizer"])
-        for parameter, slots in step.optimizer.state.items():  # fused optimisers need their state laid out alike
-            for name, slot in slots.items():
-                if isinstance(slot, Tensor) and slot.shape == parameter.shape and slot.ndim == 4:
-                    slots[name] = torch.empty_like(parameter).copy_(slot)
+        with self._rates.applied():
+            step.optimizer.load_state_dict(state["optimizer"])
+        self._rates.load_state_dict(state.get("scheduler", {}))
+        step.context.epoch = len(self.history)
         for part in step.parts:
             part.load_state_dict(state["parts"][part.key])
-        self.history, self.best_epoch = state["history"], state["best_epoch"]
-        self.best_state = state[WRITE_ONCE].get(f"best-{self.best_epoch}", {})
 
-    def _train_epoch(self, epoch: int, stop: threading.Event, on_step: Callable[[], None]) -> dict[str, Any]:
-        step, started, images = self.step, time.perf_counter(), 0
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=step.device))
+    def _saved_state(self, model: nn.Module) -> dict[str, Any] | None:
+        """The folder's checkpoint, if it has one. That of another run is refused."""
+        saved = self._checkpoint.load() if self._checkpoint else None
+        if len(set(ranks.gather_objects(len(saved["history"]) if saved else 0))) > 1:
+            raise UserError("The ranks see different checkpoints. They must share the run's folder.")
+        if not (saved and self._checkpoint and self._provenance):
+            return None
+        path = self._checkpoint.path
+        if saved.get("provenance"):
+            Provenance(**saved["provenance"]).check_resumed_by(self._provenance, path.parent, "Choose another folder.")
+        elif self._start is not None:
+            logger.warning("%s did not record its settings and data, so whether they are these is unknown.", path)
+        if len(saved["history"]) > self.epochs:
+            raise UserError(f"{path} is after epoch {len(saved['history'])}, and this run has {self.epochs}.")
+        if self._start is not None and saved.get("start"):
+            self._start = StartingWeights(**saved["start"])
+            cure = f"Choose another folder, or to reopen that run: model.load_state_dict(torch.load('{path}')['model'])"
+            self._start.check_resumed_by(model, saved["model"], finished=len(saved["history"]) == self.epochs, cure=cure)
+        return saved
+
+    def _check_data(self, model: nn.Module, objective: Objective, first: Batch) -> Guard:
+        """Check the first batch and the validation images now. The guard checks the later batches."""
+        classes = count_classes(model, first.x)
+        check_samples(first.x, first.y, objective.threat, classes)
+        if self._validation is not None:
+            x = as_floats(self._validation.x)
+            count_classes(model, x[:2].to(first.x.device))
+            check_samples(x, self._validation.y, objective.threat, classes)
+        return Guard(objective.threat, classes, first.x.device)
+
+    def _train_epoch(self, epoch: int, on_step: Callable[[], None]) -> LogLine:
+        step = self.step
+        context = step.context
+        started = time.perf_counter()
+        kept = f"Epoch {epoch - 1} is saved." if self.history and self._checkpoint else "Nothing was saved."
+        progress = f"epoch {epoch}. {kept}"
+        totals = EpochTotals(context.device)
+
+        seed_everything(context.seed, epoch, ranks.rank())  # so a checkpoint needs no generator's state
         step.begin_epoch(epoch)
-        for position, batch in enumerate(step.batches.epoch(epoch, step.device)):
-            # Ranks must agree on when to stop, so they look only at fixed steps.
-            if position % STEPS_BETWEEN_CHECKS == 0 or (stop.is_set() and ranks.world_size() == 1):
-                self._check(sums["loss"], stop.is_set())
-            self._set_rates((epoch - 1) * len(step.batches) + position)
-            result = step(batch)
-            for name, value in {"loss": result.loss, **result.terms, **result.metrics}.items():
-                sums[name] = torch.add(sums[name], value, alpha=len(batch.x))
-            images += len(batch.x)
+        for position, batch in enumerate(context.batches.epoch(epoch, context.device)):
+            self._guard.before_step(batch, position, totals.loss, progress)
+            self._rates.before_step((epoch - 1) * len(context.batches) + position)
+            rate = step.optimizer.param_groups[0]["lr"]
+            totals.add(step(batch))
+            self._rates.after_step()
             on_step()
-        self._check(sums["loss"] + 0 * sum(parameter.detach().sum() for parameter in step.parameters), stop=False)
-        images = int(ranks.total(torch.tensor(images, device=step.device)))
-        record: dict[str, Any] = {"epoch": epoch, "teachers": 0, "lr": float(step.optimizer.param_groups[0]["lr"])}
-        record |= {name: (ranks.total(value) / images).tolist() for name, value in sums.items()}
-        for part in step.parts:
-            record |= part.report()
+        weights_total = sum(parameter.detach().sum() for parameter in step.parameters)
+        self._guard.check(totals.loss + 0 * weights_total, progress)  # the last update may have been the first bad one
+        with forked_randomness():
+            step.objective.check_model(batch)
+
+        line = totals.line(epoch, float(rate), step.parts)
         step.end_epoch()
-        return record | {"train_images": images, "train_seconds": time.perf_counter() - started}
+        line["train_seconds"] = time.perf_counter() - started
+        return line
 
-    def _set_rates(self, done: int) -> None:
-        if self.schedule is not None:
-            factor, momentum = self.schedule.at(done, len(self.step.batches), self.step.epochs)
-            for group, base_rate in zip(self.step.optimizer.param_groups, self._base_rates, strict=True):
-                group["lr"] = base_rate * factor
-                if momentum is not None and group.get("momentum"):
-                    group["momentum"] = momentum
+    def _validate(self, line: LogLine) -> LogLine:
+        due = line["epoch"] % self.validate_every == 0 or line["epoch"] == self.epochs
+        if self._validation is None or not due:
+            return line
+        seed_everything(0, ranks.rank())  # every epoch meets the same random starts
+        return cast(LogLine, line | self._validation.run(self._validation_engine, self.step.context.batch_size))
 
-    def _check(self, loss: Tensor, stop: bool) -> None:
-        diverged, stopping = ranks.total(torch.stack([~loss.isfinite(), torch.full_like(loss, stop).bool()]).int())
-        kept = f"Epoch {len(self.history)} is saved." if self.history and self._checkpoint else "Nothing was saved."
-        if diverged:
-            raise FloatingPointError(f"The loss is not finite in epoch {self.step.epoch}. {kept} Try a lower rate.")
-        if stopping:
-            raise Stopped(f"Stopped in epoch {self.step.epoch}. {kept}")
+    def _keep_if_best(self, line: LogLine) -> None:
+        if self._validation is None or "val_pgd20" not in line:
+            return
+        merit = self._validation.merit
+        if not self.best_epoch or merit(line) > merit(self.history[self.best_epoch - 1]):
+            state = self.step.evaluated_model().state_dict()
+            self.best_epoch = line["epoch"]
+            self.best_state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
 
-def _check_first_batch(model: nn.Module, objective: Objective, batch: Batch) -> None:
-    objective.threat.check_inputs(batch.x)
-    with torch.no_grad(), eval_mode(model):
-        logits = Acceleration().engine(model)(batch.x[:2])
-    if looks_like_probabilities(logits):
-        raise ValueError("The model returns probabilities. Remove its softmax: training needs logits.")
-    if batch.y is not None:
-        label_distribution(batch.y, len(batch.y), logits.shape[1], ignore_index=-(2**31), check=True)
+def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    optimised = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if optimised.isdisjoint(map(id, model.parameters())):
+        raise UserError("The optimiser holds none of the model's parameters. Was it built on another model?")

@@ -1,35 +1,79 @@
-"""Accuracy on held-out images, by which the best checkpoint is chosen."""
+"""Accuracy on held-out images, and the choice of the best checkpoint by it."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ams_addon.attacks import PGD, ThreatModel
+from ams_addon.attacks.losses import cross_entropy
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.inputs import as_floats
+from ams_addon.contract.labels import class_indices
+from ams_addon.contract.logits import Classifier, predict_in_chunks
+from ams_addon.evaluation.statistics import is_imbalanced
 from ams_addon.isolation import eval_mode
-from ams_addon.training import ranks
-from ams_addon.training.batches import as_floats
-from ams_addon.training.engine import Engine
+from ams_addon.runtime import ranks
+from ams_addon.runtime.engine import Engine
+from ams_addon.training.log import LogLine
+
+_CLEARLY_LEARNED = 0.1  # of the way from chance to a perfect score
 
 
-def validate(engine: Engine, x: Tensor, y: Tensor, threat: ThreatModel, batch_size: int) -> dict[str, float]:
-    """Clean and PGD-20 accuracy. The attack is accelerated; the verdicts are float32."""
-    device = next(engine.model.parameters()).device
-    share = slice(ranks.rank(), None, ranks.world_size())
-    images, labels = as_floats(x[share].to(device)), y[share].to(device)
-    plain = Engine(engine.model, bf16=False, channels_last=False, compiled_batch=None)
-    plain.channels_last = engine.channels_last  # set afterwards, so that no weight moves under a recorded graph
+class Validation:
+    """Held-out `(x, y)`, scored clean and under PGD-20. The attack is accelerated; the verdicts are float32."""
 
-    def correct(inputs: Tensor, truth: Tensor) -> Tensor:
-        with torch.no_grad():
-            return torch.cat([plain(chunk).argmax(1) for chunk in inputs.split(batch_size)]) == truth
+    def __init__(self, data: tuple[Any, Any], threat: ThreatModel | None) -> None:
+        if threat is None:
+            raise UserError(
+                "Validation needs the attack's threat model, and this attack does not state one. "
+                "Give it to the objective: threat=ThreatModel(norm, eps)."
+            )
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise UserError(f"validation must be (x, y), not a {type(data).__name__}.")
+        self.x = torch.as_tensor(data[0])
+        self.y = class_indices(data[1], name="The validation labels").cpu()
+        if len(self.x) != len(self.y) or not len(self.y):
+            raise UserError(f"There are {len(self.x)} validation images and {len(self.y)} labels.")
+        self._attack = PGD(threat, steps=20)
+        self._class_sizes = self.y.bincount()
 
-    with eval_mode(engine.model), engine.frozen() as frozen:
-        clean = correct(images, labels)
-        counts = torch.stack([clean.sum(), clean.new_zeros((), dtype=torch.long)])
-        for rows in clean.nonzero()[:, 0].split(batch_size):  # a misclassified image needs no attack
-            if len(rows):
-                # cuDNN would tune itself anew for each size of the last batch, so on a GPU it is filled up.
-                filled = rows[torch.arange(batch_size, device=device) % len(rows)] if images.is_cuda else rows
-                x_adv = PGD(threat, steps=20)(frozen, images[filled], labels[filled])
-                counts[1] += correct(x_adv, labels[filled])[: len(rows)].sum()
-    clean_count, robust_count = ranks.total(counts).tolist()
-    return {"val_clean": clean_count / len(x), "val_pgd20": robust_count / len(x)}
+    def run(self, engine: Engine, batch_size: int) -> dict[str, float]:
+        """The log's `val_` entries for the engine's model. The ranks share the images."""
+        device = next(engine.model.parameters()).device
+        share = slice(ranks.rank(), None, ranks.world_size())
+        x = as_floats(self.x[share].to(device))
+        y = self.y[share].to(device)
+        plain = Engine(engine.model, channels_last=engine.channels_last)
+        with eval_mode(engine.model), engine.for_attack() as attacked:
+            clean = predict_in_chunks(plain, x, batch_size).argmax(1) == y
+            robust = torch.zeros_like(clean)
+            for rows in clean.nonzero()[:, 0].split(batch_size):  # a misclassified image needs no attack
+                if len(rows):
+                    robust[rows] = self._survive(attacked, plain, x[rows], y[rows], batch_size)
+
+        entries = {}
+        present = self._class_sizes > 0
+        for name, correct in (("clean", clean), ("pgd20", robust)):
+            counts = ranks.total(y[correct].bincount(minlength=len(present))).cpu()
+            entries[f"val_{name}"] = int(counts.sum()) / len(self.y)
+            entries[f"val_balanced_{name}"] = (counts[present] / self._class_sizes[present]).mean().item()
+        return entries
+
+    def merit(self, line: LogLine) -> tuple[bool, bool, float]:
+        """Higher is better. A model that has learned beats one that names a single class, however robust that is."""
+        chance = 1 / int((self._class_sizes > 0).sum())
+        above_chance = line.get("val_balanced_clean", line["val_clean"]) - chance
+        robust = line["val_pgd20"]
+        if is_imbalanced(self.y.numpy()):
+            robust = line.get("val_balanced_pgd20", robust)
+        return above_chance > _CLEARLY_LEARNED * (1 - chance), above_chance > 1e-6, robust
+
+    def _survive(self, attacked: Classifier, plain: Classifier, x: Tensor, y: Tensor, batch_size: int) -> Tensor:
+        count = len(x)
+        if x.is_cuda:  # cuDNN would tune itself anew for each size of the last batch
+            filled = torch.arange(batch_size, device=x.device) % count
+            x = x[filled]
+            y = y[filled]
+        x_adv = self._attack.maximise(lambda point: cross_entropy(attacked(point), y), x)
+        return (predict_in_chunks(plain, x_adv, batch_size).argmax(1) == y)[:count]

@@ -16,128 +16,146 @@ from ams_adapters.art.fast import FastPath
 from ams_adapters.art.hosts import AcceptedScheduler, Host
 from ams_adapters.art.tap import Tap, patched
 from ams_addon import AMS
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.options import Count, NonNegative, checked
 from ams_addon.plugin import default_interval
-from ams_addon.training.acceleration import has_fast_bf16
+from ams_addon.runtime.acceleration import has_fast_bf16
 
 ARTTrainer = TypeVar("ARTTrainer")
 
+_FIT_METHODS = ("fit", "fit_generator")
 
+
+@checked
 def with_ams(
-    trainer: ARTTrainer, weight: float = 0.5, interval: int | None = None, *, fast: bool = False, **options: Any
+    trainer: ARTTrainer, weight: NonNegative = 0.5, interval: Count | None = None, *, fast: bool = False, **options: Any
 ) -> ARTTrainer:
     """Add AMS to an ART trainer, and return the same trainer. `trainer.ams` is its `AMS`.
 
     Args:
         trainer: AdversarialTrainer, MadryPGD, TRADES, AWP, OAAT or FBF, with a PyTorchClassifier.
+        weight: λ.
         interval: epochs between snapshots; by default a tenth of the first `fit`'s epochs.
         fast: also run ART's PGD, the training passes and the teachers on our accelerated path.
         options: passed to `AMS`.
+
+    Example:
+        with_ams(trainer, fast=True).fit(x_train, y_train, nb_epochs=200)
     """
     host = Host.of(trainer)
     if hasattr(trainer, "ams"):
-        raise ValueError("This trainer already has AMS. Call without_ams(trainer) first.")
-    attachment = _Attachment(host, weight, interval, fast, options)
+        raise UserError("This trainer already has AMS. Call without_ams(trainer) first.")
+    attachment = _Attachment(host, weight, interval, options, fast=fast)
     vars(trainer)["ams"] = attachment.ams
-    for name in ("fit", "fit_generator"):
+    for name in _FIT_METHODS:
         if hasattr(trainer, name):
             setattr(trainer, name, attachment.wrap(getattr(trainer, name)))
     return trainer
 
 
 def without_ams(trainer: ARTTrainer) -> ARTTrainer:
-    """Undo `with_ams`."""
+    """Undo `with_ams`, and return the same trainer."""
     if "ams" not in vars(trainer):
-        raise ValueError("This trainer has no AMS to remove.")
-    for name in ("ams", "fit", "fit_generator"):
+        raise UserError("This trainer has no AMS to remove.")
+    for name in ("ams", *_FIT_METHODS):
         vars(trainer).pop(name, None)
     return trainer
 
 
 class _Attachment:
-    def __init__(self, host: Host, weight: float, interval: int | None, fast: bool, options: dict[str, Any]) -> None:
-        self.host, self.classifier = host, host.trainer.classifier
-        self.model = self.classifier.model
-        if fast and has_fast_bf16(self.classifier.device):
-            options.setdefault("dtype", torch.bfloat16)
-        options.setdefault("probabilities", isinstance(self.classifier.loss, nn.BCELoss))
+    """ART has no callbacks, so this wraps its step, and tells the epochs by counting steps."""
+
+    def __init__(self, host: Host, weight: float, interval: int | None, options: dict[str, Any], *, fast: bool) -> None:
+        self._host = host
+        self._classifier = host.trainer.classifier
+        self._fast = FastPath(host) if fast else None
         self._interval_unknown = interval is None and options.get("epochs") is None
-        self.ams = AMS(self.model, weight, 1 if self._interval_unknown else interval, **options)
-        self._fast = FastPath(host, self.model) if fast else None
+        self._radius_unchecked = False
+        self._steps_done = 0
+        self._steps_per_epoch = 0
+
+        defaults: dict[str, Any] = {"probabilities": isinstance(self._classifier.loss, nn.BCELoss)}
         if self._fast:
-            self.ams.bank.call = self._fast.teach
-        self._steps_done = self._steps_per_epoch = 0
+            defaults["runner"] = self._fast.run_teacher
+            defaults["dtype"] = torch.bfloat16 if has_fast_bf16(self._classifier.device) else None
+        self.ams = AMS(self._classifier.model, weight, 1 if self._interval_unknown else interval, **defaults | options)
 
     def wrap(self, fit: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(fit)
         def fit_with_ams(*args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(fit).bind(*args, **kwargs)
             call.apply_defaults()
-            self._plan(call.arguments)
+            epochs = self._plan(call.arguments)
             if isinstance(call.arguments.get("scheduler"), LRScheduler):
                 call.arguments["scheduler"] = AcceptedScheduler(call.arguments["scheduler"])
-            owner, name = self.host.step_owner, self.host.step_name
+            stock_step = getattr(self._host.step_owner, self._host.step_name)
             with ExitStack() as stack:
-                stack.enter_context(patched(owner, name, partial(self._step, getattr(owner, name))))
+                stack.enter_context(patched(self._host.step_owner, self._host.step_name, partial(self._step, stock_step)))
                 if self._fast:
-                    stack.enter_context(self._fast.replacing_attacks())
+                    stack.enter_context(self._fast.replacing_attacks(epochs * self._steps_per_epoch))
                 return fit(*call.args, **call.kwargs)
 
         return fit_with_ams
 
-    def _plan(self, arguments: dict[str, Any]) -> None:
-        """ART has no callbacks, so epochs are told by counting steps."""
-        trainer, generator = self.host.trainer, arguments.get("generator")
+    def _plan(self, arguments: dict[str, Any]) -> int:
+        """Learn this fit's length from its arguments, and return its number of epochs."""
+        trainer = self._host.trainer
+        generator = arguments.get("generator")
         epochs = trainer.nb_epochs if arguments["nb_epochs"] is None else arguments["nb_epochs"]
         if generator is None:
-            size, batch_size = len(arguments["x"]), arguments["batch_size"] or trainer.batch_size
-            self.host.check_radius(arguments["x"])
+            self._steps_per_epoch = math.ceil(len(arguments["x"]) / (arguments["batch_size"] or trainer.batch_size))
+            self._host.check_radius(arguments["x"])
         else:
-            size, batch_size = generator.size or 0, generator.batch_size
-            if self.classifier.clip_values is not None:
-                self.host.check_radius(self.classifier.clip_values)
+            self._steps_per_epoch = math.ceil((generator.size or 0) / generator.batch_size)
+            if self._classifier.clip_values is not None:
+                self._host.check_radius(self._classifier.clip_values)
+        self._radius_unchecked = generator is not None and self._host.attacks_within_step
+        self._steps_done = 0
+
         if self._interval_unknown and self.ams.bank.epoch == 0:
             if epochs < 2:
-                raise ValueError("One epoch does not tell how long the run is. Give with_ams interval= or epochs=.")
-            self.ams.bank.interval = default_interval(epochs)
+                raise UserError("One epoch does not tell how long the run is. Give with_ams interval= or epochs=.")
+            self.ams.load_state_dict(self.ams.state_dict() | {"interval": default_interval(epochs)})
         self._interval_unknown = False
         self.ams.bank.check_room(self.ams.bank.epoch + epochs)
-        self._steps_done, self._steps_per_epoch = 0, math.ceil(size / batch_size)
-        self._radius_unchecked = generator is not None and self.host.attacks_within_step
-        if self._fast:
-            self._fast.planned_steps = epochs * self._steps_per_epoch
+        return epochs
 
-    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, stock_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._radius_unchecked:
-            self.host.check_radius(inspect.signature(step).bind(*args, **kwargs).arguments["x_batch"])
+            self._host.check_radius(inspect.signature(stock_step).bind(*args, **kwargs).arguments["x_batch"])
             self._radius_unchecked = False
-        if self.host.is_fbf:  # it alone insists on one-hot labels
-            args = (args[0], check_and_transform_label_format(args[1], self.classifier.nb_classes), *args[2:])
-        tap, additions = self._tap(self.model), 0
+        if self._host.is_fbf:  # it alone insists on one-hot labels
+            x, y, *rest = args
+            args = (x, check_and_transform_label_format(y, self._classifier.nb_classes), *rest)
+        tap = self._tap(self._classifier.model)
+        losses_seen = 0
 
         def add_ams(loss_module: nn.Module, inputs: tuple[Tensor, ...], loss: Tensor) -> Tensor:
-            nonlocal additions
+            nonlocal losses_seen
             if tap.latest is None:  # the attack, or AWP's proxy, is calling the same loss
                 return loss
-            (x_adv, logits), tap.latest = tap.latest, None
-            additions += 1
+            x_adv, logits = tap.latest
+            tap.latest = None
+            losses_seen += 1
             if not self.ams.weight:
                 return loss
             scale = len(x_adv) if getattr(loss_module, "reduction", None) == "sum" else 1
             return loss + scale * self.ams.loss(x_adv, logits, inputs[1])
 
+        proxy = getattr(self._host.trainer, "_proxy_classifier", None)
         with ExitStack() as stack:
-            stack.enter_context(tap.installed_in(self.classifier))
-            stack.enter_context(self.classifier.loss.register_forward_hook(add_ams))
-            if self._fast and (proxy := getattr(self.host.trainer, "_proxy_classifier", None)):
+            stack.enter_context(tap.installed_in(self._classifier))
+            stack.enter_context(self._classifier.loss.register_forward_hook(add_ams))
+            if self._fast and proxy is not None:
                 stack.enter_context(self._tap(proxy.model).installed_in(proxy))
-            output = step(*args, **kwargs)
-        if additions != 1:
-            raise RuntimeError(f"Expected one training loss in ART's step and saw {additions}. Is the step customised?")
+            output = stock_step(*args, **kwargs)
+        if not losses_seen:  # there are several if a defence enlarges the batch
+            raise UserError("ART's step computed no training loss that AMS could join. Is the step customised?")
         self._steps_done += 1
         if self._steps_done % self._steps_per_epoch == 0:  # the step has taken AWP's perturbation off again
             self.ams.end_epoch()
         return output
 
     def _tap(self, model: nn.Module) -> Tap:
-        trains_in_eval = self.host.is_fbf or not self.host.attacks_within_step
-        return Tap(model, partial(self._fast.run, model) if self._fast else None, trains_in_eval)
+        train_pass = partial(self._fast.run, model) if self._fast else model
+        return Tap(model, train_pass, trains_in_eval=self._host.is_fbf or not self._host.attacks_within_step)

@@ -10,104 +10,138 @@ from typing import Any
 import numpy as np
 import torch
 from art.attacks.evasion import ProjectedGradientDescent, ProjectedGradientDescentPyTorch
+from art.preprocessing.standardisation_mean_std import StandardisationMeanStdPyTorch
 from art.utils import check_and_transform_label_format
 from torch import Tensor, nn
 
 from ams_adapters.art.hosts import Host
 from ams_adapters.art.tap import patched
 from ams_addon.attacks import PGD, ThreatModel
+from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.graph import CudaRecorder, GraphedFunction
 from ams_addon.training import Acceleration, Batch
-from ams_addon.training.engine import Engine
-from ams_addon.training.graph import CudaRecorder, Replayed
 
 logger = logging.getLogger("ams")
 
 
-def uncovered(attack: Any, classifier: Any) -> str | None:
-    """The setting, if any, that our PGD does not reproduce."""
-    if type(attack) not in (ProjectedGradientDescent, ProjectedGradientDescentPyTorch):
-        return type(attack).__name__
-    pgd, clip_values = getattr(attack, "_attack", attack), classifier.clip_values
-    settings = {
-        "an attack on another classifier": pgd.estimator is not classifier,
-        f"norm={pgd.norm}": pgd.norm not in (math.inf, "inf", 2),
-        "targeted attacks": pgd.targeted,
-        "momentum (decay)": pgd.decay,
-        "restarts (num_random_init > 1)": pgd.num_random_init > 1,
-        "random_eps": pgd.random_eps,
-        "an array for eps": np.ndim(pgd.eps) or np.ndim(pgd.eps_step),
-        "a summary writer": pgd.summary_writer is not None,
-        "arrays for clip_values": clip_values is not None and np.size(clip_values) > 2,
-        "NumPy preprocessing": not classifier.all_framework_preprocessing,
-    }
-    return next((name for name, present in settings.items() if present), None)
-
-
 class FastPath:
-    """Set up on the first batch, since the start-up check needs one."""
+    """Runs ART's models and attacks on our engines. It is set up on the first batch, which its check needs."""
 
-    def __init__(self, host: Host, model: nn.Module) -> None:
-        self.host, self.classifier, self.model = host, host.trainer.classifier, model
-        self.planned_steps = self.batch_size = 0
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._classifier = host.trainer.classifier
+        self._model = self._classifier.model
+        self._planned_steps = 0
+        self._batch_size = 0
         self._acceleration: Acceleration | None = None
         self._engines: dict[nn.Module, Engine] = {}
-        self._replayed: Replayed[Tensor] | None = None
+        self._graphed: GraphedFunction[Tensor] | None = None
         self._announced: set[str] = set()
 
     def run(self, model: nn.Module, x: Tensor) -> Tensor:
+        """A training pass of the classifier's model, or of AWP's proxy."""
         return self._engine(model, x)(x)
 
-    def teach(self, teacher: nn.Module, x: Tensor) -> Tensor:
-        return self._engine(self.model, x).run(teacher, x)
+    def run_teacher(self, teacher: nn.Module, x: Tensor) -> Tensor:
+        """A teacher's pass."""
+        return self._engine(self._model, x).run(teacher, x)
 
     @contextmanager
-    def replacing_attacks(self) -> Iterator[None]:
-        if self.host.is_fbf:
+    def replacing_attacks(self, planned_steps: int) -> Iterator[None]:
+        """A block, of about `planned_steps` steps, in which the trainer's attacks are ours wherever we cover them."""
+        self._planned_steps = planned_steps
+        if self._host.is_fbf:
             self._announce("FBF's inline attack")
         with ExitStack() as stack:
-            for attack in {id(attack): attack for attack in self.host.attacks}.values():
+            for attack in {id(attack): attack for attack in self._host.attacks}.values():
                 stack.enter_context(patched(attack, "generate", partial(self._generate, attack, attack.generate)))
             yield
 
     def _engine(self, model: nn.Module, x: Tensor) -> Engine:
         if self._acceleration is None:
-            self._acceleration = Acceleration.for_hardware(x.device, self.planned_steps).checked(self.model, x)
-            self.batch_size = len(x)
+            self._acceleration = Acceleration.for_hardware(x.device, self._planned_steps).checked(self._model, x)
+            self._batch_size = len(x)
             if self._acceleration.graph:
-                self._replayed = Replayed(self._craft, CudaRecorder())
+                self._graphed = GraphedFunction(self._craft, CudaRecorder())
         if model not in self._engines:
             self._engines[model] = self._acceleration.engine(model, len(x))
         return self._engines[model]
 
     def _generate(
         self, attack: Any, stock: Callable[..., np.ndarray], x: np.ndarray, y: Any = None, **more: Any
-    ) -> Any:
-        if reason := "masks" if more or y is None else uncovered(attack, self.classifier):
+    ) -> np.ndarray:
+        classifier = self._classifier
+        reason = "masks or missing labels" if more or y is None else _uncovered_setting(attack, classifier)
+        if reason is not None:
             self._announce(reason)
             return stock(x, y=y, **more)
-        classifier, pgd = self.classifier, getattr(attack, "_attack", attack)
-        low, high = (-math.inf, math.inf) if classifier.clip_values is None else classifier.clip_values
-        threat = ThreatModel("L2" if pgd.norm == 2 else "Linf", float(pgd.eps), (float(low), float(high)))
-        # Read on every call, because OAAT changes them as it goes.
-        self._pgd = PGD(threat, pgd.max_iter, float(pgd.eps_step), "uniform" if pgd.num_random_init else "clean")
-        labels = classifier.reduce_labels(check_and_transform_label_format(y, nb_classes=classifier.nb_classes))
-        batch = Batch(torch.from_numpy(x.astype(np.float32)), torch.from_numpy(labels)).map(
-            lambda tensor: tensor.to(classifier.device)
-        )
+
+        self._pgd = _as_our_pgd(attack, classifier)  # on every call, because OAAT changes it as it goes
+        one_hot = check_and_transform_label_format(y, nb_classes=classifier.nb_classes)
+        inputs = torch.from_numpy(x.astype(np.float32)).to(classifier.device)
+        labels = torch.from_numpy(classifier.reduce_labels(one_hot)).to(classifier.device)
+        batch = Batch(inputs, labels)
         if not self._engines:
-            self._engine(self.model, self._preprocess(batch.x))
-        if self._replayed and len(x) == self.batch_size:
-            return self._replayed(batch, self._pgd).contiguous().cpu().numpy()
-        return self._craft(batch).contiguous().cpu().numpy()
+            self._engine(self._model, self._preprocess(inputs))
+        if self._graphed and len(x) == self._batch_size:
+            x_adv = self._graphed(batch, self._pgd)
+        else:
+            x_adv = self._craft(batch)
+        return x_adv.contiguous().cpu().numpy()
 
     def _craft(self, batch: Batch) -> Tensor:
-        with self._engines[self.model].frozen() as frozen:
-            return self._pgd.maximise(lambda x: self.classifier.loss(frozen(self._preprocess(x)), batch.y), batch.x)
+        with self._engines[self._model].for_attack() as attacked:
+
+            def loss_at(x: Tensor) -> Tensor:
+                return self._classifier.loss(attacked(self._preprocess(x)), batch.y)
+
+            return self._pgd.maximise(loss_at, batch.x, check=False)
 
     def _preprocess(self, x: Tensor) -> Tensor:
-        return self.classifier._apply_preprocessing(x, None, fit=False, no_grad=False)[0]
+        return self._classifier._apply_preprocessing(x, None, fit=False, no_grad=False)[0]
 
     def _announce(self, reason: str) -> None:
         if reason not in self._announced:
             self._announced.add(reason)
             logger.warning("fast=True does not cover %s, so ART's own attack runs.", reason)
+
+
+def _as_our_pgd(attack: Any, classifier: Any) -> PGD:
+    theirs = getattr(attack, "_attack", attack)
+    clip_values = classifier.clip_values
+    bounds = None if clip_values is None else (float(np.min(clip_values)), float(np.max(clip_values)))
+    return PGD(
+        ThreatModel("L2" if theirs.norm == 2 else "Linf", float(theirs.eps), bounds),
+        steps=theirs.max_iter,
+        step_size=float(theirs.eps_step),
+        start="uniform" if theirs.num_random_init else "clean",
+        allow_short=True,  # it must craft what ART's would
+    )
+
+
+def _uncovered_setting(attack: Any, classifier: Any) -> str | None:
+    """The setting, if any, that our PGD does not reproduce."""
+    if type(attack) not in (ProjectedGradientDescent, ProjectedGradientDescentPyTorch):
+        return type(attack).__name__
+    theirs = getattr(attack, "_attack", attack)
+    clip_values = classifier.clip_values
+    # A defence may change the labels or the batch, or bring its own estimate of the gradient.
+    defences = [
+        operation
+        for operation in classifier.preprocessing_operations
+        if operation.apply_predict and not isinstance(operation, StandardisationMeanStdPyTorch)
+    ]
+    present = {
+        "an attack on another classifier": theirs.estimator is not classifier,
+        f"norm={theirs.norm}": theirs.norm not in (math.inf, "inf", 2),
+        "targeted attacks": theirs.targeted,
+        "momentum (decay)": theirs.decay,
+        "restarts (num_random_init > 1)": theirs.num_random_init > 1,
+        "random_eps": theirs.random_eps,
+        "an array for eps": np.ndim(theirs.eps) or np.ndim(theirs.eps_step),
+        "a summary writer": theirs.summary_writer is not None,
+        "arrays for clip_values": clip_values is not None and np.size(clip_values) > 2,
+        "NumPy preprocessing": not classifier.all_framework_preprocessing,
+        "preprocessing defences": defences,
+    }
+    return next((name for name, value in present.items() if value), None)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import _LRScheduler
 
 from ams_addon.attacks import ThreatModel
+from ams_addon.contract.errors import UserError
 
 _REFUSED = {
     trainers.AdversarialTrainerCertifiedPytorch: "it trains on certified bounds, not on adversarial examples",
@@ -26,7 +27,7 @@ _WITH_ONE_ATTACK = (
 
 @dataclass
 class Host:
-    """`step_owner.<step_name>` runs one update, backward pass and optimiser included."""
+    """One of ART's trainers. `step_owner.<step_name>` runs its updates, backward pass and optimiser included."""
 
     trainer: Any
     step_owner: Any
@@ -35,9 +36,10 @@ class Host:
 
     @classmethod
     def of(cls, trainer: Any) -> "Host":
+        """Describe `trainer`, or refuse one to which AMS does not apply."""
         for kind, reason in _REFUSED.items():
             if isinstance(trainer, kind):
-                raise TypeError(f"AMS does not apply to {kind.__name__}: {reason}.")
+                raise UserError(f"AMS does not apply to {kind.__name__}: {reason}.")
         if isinstance(trainer, trainers.AdversarialTrainerMadryPGD):
             host = cls(trainer, trainer.classifier, "fit", trainer.trainer.attacks)
         elif isinstance(trainer, trainers.AdversarialTrainer):
@@ -47,22 +49,18 @@ class Host:
         elif isinstance(trainer, trainers.AdversarialTrainerFBFPyTorch):
             host = cls(trainer, trainer, "_batch_process", [])
         else:
-            raise TypeError(f"with_ams takes one of ART's adversarial trainers, not a {type(trainer).__name__}.")
-        classifier = trainer.classifier
-        if not isinstance(classifier, PyTorchClassifier):
-            raise TypeError(f"AMS needs a PyTorchClassifier, not a {type(classifier).__name__}.")
-        if not isinstance(classifier.loss, nn.Module):
-            raise TypeError("The classifier's loss must be a module, such as nn.CrossEntropyLoss(), not a function.")
-        if isinstance(classifier.model, nn.Sequential) and type(classifier.model).forward is not nn.Sequential.forward:
-            raise TypeError("ART skips the forward() of an nn.Sequential's subclass. Subclass nn.Module instead.")
+            raise UserError(f"with_ams takes one of ART's adversarial trainers, not a {type(trainer).__name__}.")
+        _check_classifier(trainer.classifier)
         return host
 
     @property
     def is_fbf(self) -> bool:
+        """Whether it is the "fast is better than free" trainer, whose attack is written inline."""
         return isinstance(self.trainer, trainers.AdversarialTrainerFBFPyTorch)
 
     @property
     def attacks_within_step(self) -> bool:
+        """Whether the step is given clean images. The other trainers attack first, and then call `classifier.fit`."""
         return self.step_owner is self.trainer
 
     def check_radius(self, x: np.ndarray) -> None:
@@ -74,8 +72,18 @@ class Host:
         for radius in [self.trainer._eps] if self.is_fbf else radii:
             try:
                 ThreatModel("Linf", float(np.min(radius)), bounds)
-            except ValueError as error:
-                raise ValueError(f"{error} Give eps and eps_step in the units of your images.") from None
+            except UserError as error:
+                raise UserError(f"{error} Give eps and eps_step in the units of your images.") from None
+
+
+def _check_classifier(classifier: Any) -> None:
+    if not isinstance(classifier, PyTorchClassifier):
+        raise UserError(f"AMS needs a PyTorchClassifier, not a {type(classifier).__name__}.")
+    if not isinstance(classifier.loss, nn.Module):
+        raise UserError("The classifier's loss must be a module, such as nn.CrossEntropyLoss(), not a function.")
+    model = classifier.model
+    if isinstance(model, nn.Sequential) and type(model).forward is not nn.Sequential.forward:
+        raise UserError("ART skips the forward() of an nn.Sequential's subclass. Subclass nn.Module instead.")
 
 
 class AcceptedScheduler(_LRScheduler):
@@ -85,4 +93,5 @@ class AcceptedScheduler(_LRScheduler):
         self._scheduler = scheduler
 
     def step(self, epoch: int | None = None) -> None:
+        """Step the real scheduler."""
         self._scheduler.step()

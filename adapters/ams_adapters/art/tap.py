@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow one of an instance's methods."""
+    """Shadow one of an instance's methods for the length of the block."""
     previous = vars(owner).get(name)
     setattr(owner, name, value)
     try:
@@ -25,37 +25,51 @@ class Tap(nn.Module):
     """Shares the model's submodules and their names, so ART cannot tell the difference, and no hook reaches a teacher.
 
     Not being an `nn.Sequential`, it also stops ART from reading accuracy off a Sequential's first layer and crashing.
+
+    Args:
+        model: ART's model.
+        train_pass: runs the training passes in its place.
+        trains_in_eval: the trainer may make its training pass in eval mode.
     """
 
-    _tapped: nn.Module
-
-    def __init__(self, model: nn.Module, train_pass: Callable[[Tensor], Any] | None, trains_in_eval: bool) -> None:
+    def __init__(self, model: nn.Module, train_pass: Callable[[Tensor], Any], *, trains_in_eval: bool) -> None:
         super().__init__()
         shared = {name: vars(model)[name] for name in ("_modules", "_parameters", "_buffers")}
-        vars(self).update(shared, _tapped=model, _train_pass=train_pass or model)
+        # Set directly, since `nn.Module` would register the model as a submodule of itself.
+        vars(self).update(shared, _tapped=model, _train_pass=train_pass)
         self.trains_in_eval = trains_in_eval
         self.latest: tuple[Tensor, Any] | None = None  # the input and output of the last pass, if it was for training
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_tapped"], name)
+
     def forward(self, x: Tensor) -> Any:
-        if torch.is_grad_enabled() and not x.requires_grad and (self._tapped.training or self.trains_in_eval):
-            self.latest = (x, vars(self)["_train_pass"](x))
-            return self.latest[1]
-        self.latest = None
-        return self._tapped(x)
+        """The model's output. An attack's input takes a gradient, and a training pass's does not."""
+        in_training_mode = self._tapped.training or self.trains_in_eval
+        if not (in_training_mode and torch.is_grad_enabled() and not x.requires_grad):
+            self.latest = None
+            return self._tapped(x)
+        output = self._train_pass(x)
+        self.latest = (x, output)
+        return output
 
     def train(self, mode: bool = True) -> "Tap":
+        """Set the model's mode through its own method."""
         self.training = mode
         self._tapped.train(mode)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own."""
         return self._tapped.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own."""
         return self._tapped.load_state_dict(*args, **kwargs)
 
     @contextmanager
     def installed_in(self, classifier: Any) -> Iterator["Tap"]:
+        """Take the model's place in ART's classifier for the length of the block."""
         classifier._model._model = self
         try:
             yield self

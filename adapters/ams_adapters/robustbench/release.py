@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ams_adapters.extras import needs_extra
-from ams_adapters.suggest import unknown
+from ams_adapters.extras import MissingExtraError, needs_extra
+from ams_addon.contract.errors import UserError, unknown
 
 OVERWRITTEN_CURE = "pip install --force-reinstall --no-deps robustbench==1.1.1"
 
@@ -24,15 +24,15 @@ class _OriginalInterface:
 
     def run_standard_evaluation(self, x: Tensor, y: Tensor, bs: int = 250, state_path: object = None) -> Tensor:
         if state_path is not None:
-            raise ValueError("aa_state_path is broken in this release. Use evaluate(..., resume_from=) instead.")
+            raise UserError("aa_state_path is broken in this release. Use evaluate(..., resume_from=) instead.")
         return self._suite.run_standard_evaluation(x, y, batch_size=bs)[0]
 
 
 def package_folder() -> Path:
+    """Where RobustBench is installed, found without importing it."""
     spec = importlib.util.find_spec("robustbench")
     if spec is None or not spec.submodule_search_locations:
-        with needs_extra("robustbench"):
-            raise ModuleNotFoundError(name="robustbench")
+        raise MissingExtraError("robustbench", extra="robustbench")
     return Path(next(iter(spec.submodule_search_locations)))
 
 
@@ -45,7 +45,7 @@ def is_overwritten() -> bool:
 def import_robustbench() -> ModuleType:
     """The real `robustbench` package, with a working `benchmark()` and `load_model()`."""
     if is_overwritten():
-        raise ImportError(f"The robustbench package here is torchattacks' partial copy. Run: {OVERWRITTEN_CURE}")
+        raise UserError(f"The robustbench package here is torchattacks' partial copy. Run: {OVERWRITTEN_CURE}")
     with needs_extra("robustbench"):
         if "autoattack" not in sys.modules and importlib.util.find_spec("autoattack") is None:
             alias = ModuleType("autoattack")
@@ -62,10 +62,13 @@ def load_zoo_model(name: str, dataset: str = "cifar10", norm: str = "Linf", fold
         for data, threats in importlib.import_module("robustbench.model_zoo").model_dicts.items()
         for threat, models in threats.items()
     }
-    if name not in (names := zoo.get((dataset, norm), ())):
+    if (dataset, norm) not in zoo:
+        raise unknown("leaderboard", f"{dataset} {norm}", map(" ".join, zoo))
+    names = zoo[dataset, norm]
+    if name not in names:
         raise unknown(f"{dataset} {norm} zoo model", name, names)
     try:
         return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
         path = Path(folder, dataset, norm, f"{name}.pt")
-        raise ValueError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error
+        raise UserError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error

@@ -40,4 +40,5 @@ class ClusterView(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits of all cluster heads side by side, [batch, clusters]."""
         return self.model(x, Branch.CLUSTER)

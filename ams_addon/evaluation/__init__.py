@@ -1,0 +1,1 @@
+"""The evaluator, its results, the checks for masked gradients, and paired statistics."""

@@ -1,0 +1,187 @@
+"""Runs attacks over a test set in resumable chunks, and counts only what it can verify."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ams_addon.attacks import ThreatModel
+from ams_addon.attacks.losses import margin
+from ams_addon.attacks.pgd import input_gradient
+from ams_addon.attacks.threat import UNIT_BOUNDS
+from ams_addon.contract.inputs import as_floats
+from ams_addon.contract.labels import class_indices
+from ams_addon.evaluation.chunks import ChunkOutcome, StoredChunk
+from ams_addon.evaluation.model import PreparedModel
+from ams_addon.evaluation.result import Evaluation, Example, fingerprints
+from ams_addon.isolation import autograd_enabled, forked_randomness
+from ams_addon.runtime import ranks
+
+OnProgress = Callable[[str, float, int], None]
+
+_BATCHES_PER_CHUNK = 2
+_IMAGES_CHECKED_AT_ONCE = 1024
+_EXAMPLES_KEPT = 8
+_FINDINGS_KEPT = 3
+
+
+@dataclass
+class Chunk:
+    """What a search is given: correctly classified images `x`, their labels `y`, and a `seed`.
+
+    It may call `report_progress` with the share that it has done, and add to `findings`.
+    """
+
+    x: Tensor
+    y: Tensor
+    seed: int
+    report_progress: Callable[[float], None]
+    findings: list[str] = field(default_factory=list)
+
+
+Search = Callable[[Chunk], Tensor]  # returns a candidate for each image, which the evaluator verifies
+
+
+@dataclass(frozen=True)
+class Attack:
+    """An attack as results name it.
+
+    `run(evaluator, rows)` returns those of the test set's `rows` that withstand it. It works through
+    `evaluator.survivors`, once or in several stages.
+    """
+
+    name: str
+    description: str
+    run: Callable[["Evaluator", Tensor], Tensor]
+
+
+class Evaluator:
+    """One model, one test set and one threat model. Each `run(attack)` adds to `result`.
+
+    Under `torch.distributed` every rank makes the same calls, and they share the chunks.
+
+    Args:
+        model: the model to evaluate.
+        x: the test inputs, as bytes or as floats within the bounds.
+        y: their labels.
+        threat: what the attacks may do.
+        seed: of the attacks' random choices.
+        folder: where finished chunks are kept, and found again.
+        on_progress: hears a stage's name, the chunks done and their number.
+    """
+
+    def __init__(
+        self,
+        model: PreparedModel,
+        x: Tensor,
+        y: Tensor,
+        threat: ThreatModel,
+        *,
+        seed: int = 0,
+        folder: Path | None = None,
+        on_progress: OnProgress = lambda stage, done, total: None,
+    ) -> None:
+        for chunk in x.split(_IMAGES_CHECKED_AT_ONCE):
+            threat.check_inputs(as_floats(chunk))
+        self.model = model
+        self.threat = threat
+        self._x = x
+        self._y = class_indices(y, model.classes).cpu()
+        self._folder = folder
+        self._on_progress = on_progress
+        self._outcomes: list[ChunkOutcome] = []  # of the attack that is running
+
+        self._clean = model.logits(x).argmax(1).cpu() == self._y
+        fingerprint, sequence = fingerprints(x, self._y)
+        self.result = Evaluation(
+            norm=threat.norm,
+            eps=threat.eps,
+            seed=seed,
+            classes=model.classes,
+            fingerprint=fingerprint,
+            sequence=sequence,
+            labels=self._y.tolist(),
+            correct={"clean": self._clean.numpy()},
+            bounds=threat.bounds if threat.is_bounded else None,
+        )
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """These rows' inputs, as floats, and their labels, on the model's device."""
+        device = self.model.device
+        return as_floats(self._x[rows].to(device)).clamp(*self.threat.bounds), self._y[rows].to(device)
+
+    def run(self, attack: Attack) -> None:
+        """Attack every image that is classified correctly, and record the verdicts under the attack's name."""
+        self._check_differentiable()
+        self._outcomes = []
+        rows = self._clean.nonzero()[:, 0]
+        correct = torch.zeros_like(self._clean)
+        correct[attack.run(self, rows) if self.threat.eps else rows] = True
+
+        result = self.result
+        result.correct[attack.name] = correct.numpy()
+        result.attacks[attack.name] = attack.description
+        result.seconds[attack.name] = sum(outcome.seconds for outcome in self._outcomes)
+        findings = dict.fromkeys(finding for outcome in self._outcomes for finding in outcome.findings)
+        result.findings += list(findings)[:_FINDINGS_KEPT]
+        examples = next((outcome.examples for outcome in self._outcomes if outcome.examples), [])
+        result.examples = [Example(**example) for example in examples] or result.examples
+
+    def survivors(self, stage: str, search: Search, rows: Tensor, surrogate: PreparedModel | None = None) -> Tensor:
+        """Those of `rows` that `search` does not break. `stage` names the search, which uses no model but these two."""
+        if not len(rows):
+            return rows
+        chunks = rows.split(_BATCHES_PER_CHUNK * self.model.batch_size)
+        own_numbers = range(ranks.rank(), len(chunks), ranks.world_size())
+        outcomes = {}
+        for done, number in enumerate(own_numbers):
+
+            def report_progress(share: float, done: int = done) -> None:
+                self._on_progress(stage, done + share, len(own_numbers))
+
+            chunk = Chunk(*self.take(chunks[number]), self.result.seed + number, report_progress)
+            outcomes[number] = self._stored_or_searched(stage, search, chunk, surrogate)
+        for share in ranks.gather_objects(outcomes):
+            outcomes |= share
+        ordered = [outcomes[number] for number in range(len(chunks))]
+        self._outcomes += ordered
+        return rows[torch.cat([outcome.survived for outcome in ordered])]
+
+    def _check_differentiable(self) -> None:
+        x, y = self.take(torch.arange(min(2, len(self._y))))
+        with autograd_enabled():
+            input_gradient(lambda point: margin(self.model.exact(point), y), x)
+
+    def _stored_or_searched(
+        self, stage: str, search: Search, chunk: Chunk, surrogate: PreparedModel | None
+    ) -> ChunkOutcome:
+        if self._folder is None:
+            return self._search(search, chunk)
+        models = [self.model] if surrogate is None else [self.model, surrogate]
+        settings = [stage, chunk.seed, [model.batch_size for model in models]]
+        stored = StoredChunk(self._folder, models, chunk.x, chunk.y, self.threat, settings)
+        outcome = stored.load()
+        if outcome is None:
+            outcome = self._search(search, chunk)
+            stored.save(outcome)
+        return outcome
+
+    def _search(self, search: Search, chunk: Chunk) -> ChunkOutcome:
+        chunk.report_progress(0)
+        started = time.perf_counter()
+        x = chunk.x
+        with forked_randomness(chunk.seed):
+            x_adv = search(chunk).nan_to_num(0.0)
+        # A stray point is pulled back in and judged there: dropping it would flatter the model.
+        stray = ~self.threat.contains(x_adv, x)
+        x_adv[stray] = self.threat.projection(x)(x_adv)[stray]
+        predicted = self.model.logits(x_adv).argmax(1)
+        broken = (predicted != chunk.y) & self.threat.contains(x_adv, x)
+
+        are_pictures = x.ndim == 4 and self.threat.bounds == UNIT_BOUNDS
+        shown = broken.nonzero()[:_EXAMPLES_KEPT, 0].tolist() if are_pictures else []
+        examples = [asdict(Example.of(x[i], x_adv[i], int(chunk.y[i]), int(predicted[i]))) for i in shown]
+        return ChunkOutcome(~broken.cpu(), time.perf_counter() - started, chunk.findings, examples)

@@ -1,0 +1,29 @@
+"""Our networks by name."""
+
+import re
+from collections.abc import Callable
+
+from .base import Network
+from .plain import VGG16, Small
+from .resnet import PreActResNet18, ResNet18
+from .wide import SwishWideResNet, WideResNet
+
+WIDE_NAME = re.compile(r"wrn-(?P<depth>\d{1,3})-(?P<width>[1-9]\d?)(?P<swish>-swish)?")
+
+# Each takes the number of classes, the number of channels and the image size.
+BUILDERS: dict[str, Callable[[int, int, int], Network]] = {
+    "small": Small,
+    "preactresnet18": lambda classes, channels, _: PreActResNet18(classes, channels),
+    "preactresnet18-swish": lambda classes, channels, _: PreActResNet18(classes, channels, swish=True),
+    "resnet18": lambda classes, channels, _: ResNet18(classes, channels),
+    "vgg16": lambda classes, channels, _: VGG16(classes, channels),
+}
+
+
+def build_network(name: str, classes: int, channels: int, image_size: int) -> Network:
+    """One of `BUILDERS`, or any `wrn-DEPTH-WIDTH[-swish]`, with fresh weights and no normalisation."""
+    wide = WIDE_NAME.fullmatch(name)
+    if wide is None:
+        return BUILDERS[name](classes, channels, image_size)
+    kind = SwishWideResNet if wide["swish"] else WideResNet
+    return kind(classes, channels, int(wide["depth"]), int(wide["width"]))

@@ -1,0 +1,1 @@
+"""How a model is run: precision, memory layout, compilation, CUDA graphs, ranks and CPU workarounds."""
