@@ -8,7 +8,9 @@ class MissingExtraError(ModuleNotFoundError):
     """An optional library is not installed. The message holds the command that installs it."""
 
     def __init__(self, name: str | None, extra: str) -> None:
-        super().__init__(f'{name} is not installed. In your clone of ams-addon, run: pip install ".[{extra}]"', name=name)
+        super().__init__(
+            f'{name} is not installed. In your clone of ams-addon, run: pip install ".[{extra}]"', name=name
+        )
 
 
 @contextmanager

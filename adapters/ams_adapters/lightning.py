@@ -87,7 +87,7 @@ class AMSCallback(Callback):
         student = module if self._student is None else self._student(module)
         if self.ams is None or self.ams.bank.model is not student:
             epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
-            options = {"epochs": epochs} | self._options
+            options: dict[str, Any] = {"epochs": epochs} | self._options
             if self._restored is not None:  # a trainer that only tests has no length
                 options |= {"epochs": None, "interval": self._restored["interval"]}
             self.ams = AMS(student, **options)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import nn
 
 from ams_addon.contract.errors import UserError, unknown
 from ams_addon.contract.options import Count, Positive, check_fields
+from ams_addon.isolation import forked_randomness
 from ams_addon.networks.base import Network, Normalise
 from ams_addon.networks.catalogue import BUILDERS, WIDE_NAME, build_network
 
@@ -52,7 +54,21 @@ class ModelSpec:
             raise UserError("Give both a mean and a std, or neither.")
         for values in filter(None, (self.mean, self.std)):
             if len(values) not in (1, self.channels):
-                raise UserError(f"The normalisation has {len(values)} numbers, and the images {self.channels} channel(s).")
+                raise UserError(
+                    f"The normalisation has {len(values)} numbers, and the images {self.channels} channel(s)."
+                )
+
+    @classmethod
+    def for_inputs(
+        cls,
+        name: str,
+        classes: int,
+        shape: tuple[int, ...],
+        mean: tuple[float, ...] | None = None,
+        std: tuple[float, ...] | None = None,
+    ) -> "ModelSpec":
+        """The spec for samples of this `shape`, such as (channels, height, width)."""
+        return cls(name, max(classes, 2), max(shape[1:], default=1), shape[0], mean, std)
 
     @property
     def timm_name(self) -> str | None:
@@ -67,25 +83,37 @@ class ModelSpec:
         if self.timm_name is not None:
             from ams_adapters.timm import create_model  # timm is optional
 
-            options = {"stem": self.stem or "small", "in_chans": self.channels}
-            network = create_model(self.timm_name, self.classes, self.image_size, pretrained, **options)
+            stem = self.stem or "small"
+            network = create_model(
+                self.timm_name, self.classes, self.image_size, pretrained, stem=stem, in_chans=self.channels
+            )
         elif pretrained:
             raise UserError(f"Only timm's models come pretrained, and {self.name} is not one.")
         else:
+            self._check_depth()
             network = build_network(self.name, self.classes, self.channels, self.image_size)
         if self.mean is not None and self.std is not None:
             network.normalise = Normalise(self.mean, self.std)
         return network
 
+    def skeleton(self) -> nn.Module:
+        """The network for its names and shapes alone. It takes no memory, and draws no random numbers."""
+        with torch.device("meta"), forked_randomness():
+            return self.build()
+
+    def layer_types(self) -> set[str]:
+        """The class names of its modules."""
+        return {type(module).__name__ for module in self.skeleton().modules()}
+
     def _check_name(self) -> None:
-        wide = WIDE_NAME.fullmatch(self.name)
         if self.timm_name is not None:
             from ams_adapters.timm import check_name
 
             check_name(self.timm_name)
-        elif wide is not None:
-            depth = int(wide["depth"])
-            if depth < 10 or (depth - 4) % 6:
-                raise UserError(f"A WideResNet's depth is 10, 16, 22, 28, 34 and so on, not {depth}.")
-        elif self.name not in BUILDERS:
+        elif self.name not in BUILDERS and not WIDE_NAME.fullmatch(self.name):
             raise unknown("model", self.name, NETWORKS)
+
+    def _check_depth(self) -> None:
+        wide = WIDE_NAME.fullmatch(self.name)
+        if wide and (int(wide["depth"]) < 10 or (int(wide["depth"]) - 4) % 6):
+            raise UserError(f"A WideResNet's depth is 10, 16, 22, 28, 34 and so on, not {wide['depth']}.")

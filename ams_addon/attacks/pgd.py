@@ -130,7 +130,9 @@ class PGD:
         covered = self.steps * (self.step_size or self.threat.default_step)
         return self.steps > 0 and covered < 0.99 * self._distance_to_cover()  # as people round, 0.031 for 8/255
 
-    def __call__(self, model: Callable[..., Any], x: Tensor, labels: Tensor, loss: AttackLoss = cross_entropy) -> Tensor:
+    def __call__(
+        self, model: Callable[..., Any], x: Tensor, labels: Tensor, loss: AttackLoss = cross_entropy
+    ) -> Tensor:
         """Adversarial examples, shaped like `x`, for `model` in whatever mode it is in."""
         with autograd_enabled():
             labels = usable_in_autograd(labels)

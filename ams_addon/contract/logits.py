@@ -23,6 +23,7 @@ def select_logits(output: Any, select: Selector = None, *, cure: str = SELECT_CU
     """
     if isinstance(output, Tensor):
         return output
+    logits: Any
     if callable(select):
         logits = select(output)
     elif select is not None:
@@ -57,9 +58,7 @@ def check_not_probabilities(*scores: Tensor, cure: str = "Remove its softmax.") 
         raise UserError(f"The model returns probabilities, not logits. {cure}")
 
 
-def predict_in_chunks(
-    classifier: Classifier, x: Tensor, batch_size: int, device: torch.device | None = None
-) -> Tensor:
+def predict_in_chunks(classifier: Classifier, x: Tensor, batch_size: int, device: torch.device | None = None) -> Tensor:
     """`classifier(x)` without gradient, `batch_size` samples at a time. Each chunk moves to `device` first."""
     with torch.no_grad():
         return torch.cat([classifier(chunk.to(device or x.device)) for chunk in x.split(batch_size)])

@@ -17,6 +17,8 @@ from ams_addon.contract.errors import UserError, unknown
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
+_cached_hints = functools.cache(get_type_hints)
+
 
 @dataclasses.dataclass(frozen=True)
 class Range:
@@ -87,10 +89,9 @@ def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
     return check_and_call
 
 
-@functools.cache
 def annotations_of(owner: Any) -> dict[str, Any]:
     """The annotations of a class or function by name, ranges included."""
-    return get_type_hints(owner, include_extras=True)
+    return _cached_hints(owner, include_extras=True)
 
 
 def _is_number(value: Any, *, whole: bool) -> bool:

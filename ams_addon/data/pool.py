@@ -63,6 +63,10 @@ class Pool:
         """The pool of these of its rows. It shares the images."""
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
+    def relabelled(self, new_labels: np.ndarray) -> "Pool":
+        """The same images, with each label `i` replaced by `new_labels[i]`."""
+        return self if self.labels is None else replace(self, labels=new_labels[np.asarray(self.labels)])
+
     def to(self, device: torch.device | str) -> "Pool":
         """A resident pool's own rows on `device`. A pool that is read from disk stays where it is."""
         if not self.resident:

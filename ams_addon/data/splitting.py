@@ -17,7 +17,6 @@ _FEWEST_HELD_OUT = 10  # when an earlier run has used up the rest
 HELD_OUT_KEY = 0
 TRAINING_SUBSET_KEY = 1
 TEST_SUBSET_KEY = 2
-TEST_SPLIT_KEY = 3
 
 
 def stratified_rows(pool: Pool, count: int, key: int) -> np.ndarray:
@@ -27,6 +26,19 @@ def stratified_rows(pool: Pool, count: int, key: int) -> np.ndarray:
     count = min(count, len(labels))
     evenly_spaced = ((np.arange(count) + 0.5) * len(labels) / max(count, 1)).astype(int)
     return np.sort(by_class[evenly_spaced])
+
+
+def split_by_content(pool: Pool, fraction: float) -> tuple[Pool, Pool]:
+    """The rest, and `fraction` of each class. Ids decide, so the split outlasts renaming, and copies stay together."""
+    ids = pool.ids()
+    labels = pool.all_labels()
+    chosen = np.zeros(len(pool), bool)
+    for label in np.unique(labels):
+        rows = np.flatnonzero(labels == label)
+        lowest_first = rows[np.argsort(ids[rows, -1], kind="stable")]  # the last id is the same at any image size
+        chosen[lowest_first[: round(fraction * len(rows))]] = True
+    chosen = among(ids, ids[chosen])
+    return pool.subset(np.flatnonzero(~chosen)), pool.subset(np.flatnonzero(chosen))
 
 
 def held_out_rows(pool: Pool, earlier: Lineage | None = None) -> np.ndarray:

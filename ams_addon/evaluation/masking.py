@@ -1,5 +1,7 @@
 """Signs that a model hides its gradients, so that gradient attacks overrate it. Each check returns its finding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -37,15 +39,24 @@ def probe_survivors(evaluator: Evaluator) -> str | None:
     return finding or _black_box_wins(evaluator.model, evaluator.threat, x, y, searched="fast" in white_box)
 
 
-def check_transfer(result: Evaluation) -> None:
-    """Add the finding, or bring it up to date, if examples from a surrogate beat those made on the model itself."""
+def check_transfer(result: Evaluation, others: Sequence[Evaluation] = ()) -> None:
+    """Add the finding, or bring it up to date, if examples from a surrogate beat those made on the model itself.
+
+    `others` evaluate the same model under the same threat on other images, so only a gap beyond their intervals counts.
+    """
     result.findings = [finding for finding in result.findings if not finding.startswith(_TRANSFER_FINDING)]
-    transfer = [result.accuracy[name] for name in result.attacks if is_transfer(name)]
-    white_box = [result.accuracy[name] for name in result.attacks if not is_transfer(name)]
-    if transfer and white_box and min(transfer) < min(white_box) - _TRANSFER_MARGIN:
-        result.findings.append(
-            f"{_TRANSFER_FINDING} ({min(transfer):.1%}) beats the white-box attacks ({min(white_box):.1%})."
-        )
+    white_box = [name for name in result.attacks if not is_transfer(name)]
+    if not white_box:
+        return
+    strongest = min(white_box, key=result.accuracy.__getitem__)
+    own = result.accuracy[strongest]
+    paired = (result.accuracy[name] for name in filter(is_transfer, result.attacks))
+    wins = [share for share in paired if share < own - _TRANSFER_MARGIN]
+    for other in others:
+        clearly_lower = (name for name in other.attacks if other.intervals[name][1] < result.intervals[strongest][0])
+        wins += [other.accuracy[name] for name in filter(is_transfer, clearly_lower)]
+    if wins:
+        result.findings.append(f"{_TRANSFER_FINDING} ({min(wins):.1%}) beats the white-box attacks ({own:.1%}).")
 
 
 def _dead_gradients(model: PreparedModel, x: Tensor, y: Tensor, loss: AttackLoss) -> str | None:

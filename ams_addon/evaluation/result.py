@@ -26,7 +26,10 @@ def fingerprints(x: Tensor, y: Tensor) -> tuple[str, str]:
         values = as_floats(images.cpu())
         in_unit_range = bool(x.dtype == torch.uint8 or values.abs().max() <= 1.001)
         canonical = (values * _LEVELS).round().int() if in_unit_range else values
-        samples += [full_digest([image]) + b"%d" % label for image, label in zip(canonical.numpy(), labels.tolist(), strict=True)]
+        samples += [
+            full_digest([image]) + b"%d" % label
+            for image, label in zip(canonical.numpy(), labels.tolist(), strict=True)
+        ]
     return digest_of_all(sorted(samples)), digest_of_all(samples)
 
 

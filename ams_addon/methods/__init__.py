@@ -3,11 +3,11 @@
 from ams_addon.methods.ams import AMSPart
 from ams_addon.methods.averaging import AveragingPart, WeightAverage
 from ams_addon.methods.awp import AWPPart, WeightPerturbation
+from ams_addon.methods.clipping import GradientClipping
 from ams_addon.methods.objectives.linear import LinearProbe
 from ams_addon.methods.objectives.mart import MART
 from ams_addon.methods.objectives.pgd import PGDAT
 from ams_addon.methods.objectives.trades import TRADES
-from ams_addon.methods.clipping import GradientClipping
 from ams_addon.methods.priming import BatchNormPriming
 from ams_addon.methods.s2o import S2OPart, s2o_loss
 from ams_addon.methods.smoothing import LabelSmoothing

@@ -77,7 +77,9 @@ class AMSPart(Part, key="ams"):
         if not len(self.ams.bank):
             self.ams.bank(given.inputs)  # its first call tries a snapshot
             return
-        result.terms[self.key] = given.weight * self.ams.loss(given.inputs, given.logits, given.labels, heads=given.heads)
+        result.terms[self.key] = given.weight * self.ams.loss(
+            given.inputs, given.logits, given.labels, heads=given.heads
+        )
         if self.reweight:
             result.metrics["teacher_share"] = self._teacher_shares(given)
 

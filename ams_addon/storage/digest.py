@@ -48,12 +48,17 @@ def state_digest(state: Any) -> str:
     return digest_of_all(_flattened(state))
 
 
+def short_id(piece: Any) -> int:
+    """The start of a piece's digest as a signed 64-bit number, for arrays of many."""
+    return int.from_bytes(full_digest([piece])[:8], "little", signed=True)
+
+
 def sample_ids(x: Tensor) -> np.ndarray:
     """An int64 digest of each sample, [samples]. An image has the same id as bytes and as floats in [0, 1]."""
-    digests = []
+    ids: list[int] = []
     for chunk in x.split(max(1, _VALUES_AT_ONCE // max(1, x[:1].numel()))):
-        digests += [full_digest([sample])[:8] for sample in _canonical_samples(chunk.cpu())]
-    return np.frombuffer(b"".join(digests), "<i8").copy()
+        ids += map(short_id, _canonical_samples(chunk.cpu()))
+    return np.array(ids, np.int64)
 
 
 def _canonical_samples(x: Tensor) -> Iterable[np.ndarray]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from ams_addon.contract.errors import UserError
 from ams_addon.storage.digest import digest
 
+_IDS_AT_ONCE = 2**18
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -116,4 +118,5 @@ class Lineage:
 
 def among(ids: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Which images, [samples, ids of each], have an id in `known`: a bool per sample."""
-    return np.isin(ids, known).any(1)
+    chunks = np.array_split(ids, 1 + len(ids) // _IDS_AT_ONCE)  # there may be millions, mapped from disk
+    return np.concatenate([np.isin(chunk, known).any(1) for chunk in chunks])

@@ -37,7 +37,9 @@ def verify_independent(run: Callable[[Any], Tensor], student: nn.Module, inputs:
 
     for after, before in zip(tree_leaves(scratch), tree_leaves(inputs), strict=True):
         if isinstance(before, Tensor) and not same_output(after, before):
-            raise UserError("The model changes its input in place, so teachers would see it changed twice. Copy it first.")
+            raise UserError(
+                "The model changes its input in place, so teachers would see it changed twice. Copy it first."
+            )
     if without_student.isnan().any() and not first.isnan().any():
         raise UserError(
             f"The copy still reads the live student, through a closure, hook or patched forward. {FACTORY_CURE}"

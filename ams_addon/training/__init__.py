@@ -29,6 +29,6 @@ __all__ = [
     "Step",
     "StepContext",
     "Stopped",
-    "Traits",
     "Trainer",
+    "Traits",
 ]

@@ -38,6 +38,7 @@ class Traits:
     Args:
         needs_labels: it cannot work without labels. An objective that can is a pre-training.
         needs_attack: it means nothing in a run that makes no adversarial examples.
+        needs_indices: it keeps something for each training image, so each must have an index.
         attacks: for an objective, how many times it runs the attack in a step.
         passes: its cost beyond the attack, in forward passes of the batch. A training pass is three.
         staged: it acts only once a stage of the run has ended.
@@ -48,6 +49,7 @@ class Traits:
 
     needs_labels: bool = True
     needs_attack: bool = False
+    needs_indices: bool = False
     attacks: int = 0
     passes: float = 0
     staged: bool = False

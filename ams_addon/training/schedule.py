@@ -117,7 +117,7 @@ class ScheduledRates(Rates):
         self._schedule = schedule
         self._steps_per_epoch = steps_per_epoch
         self._epochs = epochs
-        self._originals = [
+        self._originals: list[dict[str, Any]] = [
             {name: group[name] for name in ("lr", "momentum") if name in group} for group in optimizer.param_groups
         ]
 
@@ -201,6 +201,8 @@ def build_rates(
         raise UserError(f"schedule must be a Schedule or a torch LRScheduler, not {schedule!r}.")
     if unit is None:
         length = getattr(schedule, "total_steps", None) or getattr(schedule, "T_max", 0)
-        counts_steps = isinstance(schedule, lr_scheduler.CyclicLR) or length >= max(epochs * steps_per_epoch, epochs + 1)
+        counts_steps = isinstance(schedule, lr_scheduler.CyclicLR) or length >= max(
+            epochs * steps_per_epoch, epochs + 1
+        )
         unit = "step" if counts_steps else "epoch"
     return TorchRates(optimizer, schedule, unit)

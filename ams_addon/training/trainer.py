@@ -209,7 +209,9 @@ class Trainer:
         if self._start is not None and saved.get("start"):
             self._start = StartingWeights(**saved["start"])
             cure = f"Choose another folder, or to reopen that run: model.load_state_dict(torch.load('{path}')['model'])"
-            self._start.check_resumed_by(model, saved["model"], finished=len(saved["history"]) == self.epochs, cure=cure)
+            self._start.check_resumed_by(
+                model, saved["model"], finished=len(saved["history"]) == self.epochs, cure=cure
+            )
         return saved
 
     def _check_data(self, model: nn.Module, objective: Objective, first: Batch) -> Guard:

@@ -11,6 +11,7 @@ _PATIENCE = datetime.timedelta(hours=12)  # ranks can finish their shares of Aut
 
 
 def start_device() -> torch.device:
+    """This process's GPU if there is one, and else the CPU."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
@@ -19,3 +20,8 @@ def start_device() -> torch.device:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)  # its threads would otherwise abort a finished process
     return device
+
+
+def device_name(device: torch.device) -> str:
+    """The card's model, or "cpu"."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -90,7 +90,9 @@ class _Attachment:
                 call.arguments["scheduler"] = AcceptedScheduler(call.arguments["scheduler"])
             stock_step = getattr(self._host.step_owner, self._host.step_name)
             with ExitStack() as stack:
-                stack.enter_context(patched(self._host.step_owner, self._host.step_name, partial(self._step, stock_step)))
+                stack.enter_context(
+                    patched(self._host.step_owner, self._host.step_name, partial(self._step, stock_step))
+                )
                 if self._fast:
                     stack.enter_context(self._fast.replacing_attacks(epochs * self._steps_per_epoch))
                 return fit(*call.args, **call.kwargs)

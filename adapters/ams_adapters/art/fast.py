@@ -83,10 +83,8 @@ class FastPath:
         batch = Batch(inputs, labels)
         if not self._engines:
             self._engine(self._model, self._preprocess(inputs))
-        if self._graphed and len(x) == self._batch_size:
-            x_adv = self._graphed(batch, self._pgd)
-        else:
-            x_adv = self._craft(batch)
+        is_full = len(x) == self._batch_size
+        x_adv = self._graphed(batch, self._pgd) if self._graphed and is_full else self._craft(batch)
         return x_adv.contiguous().cpu().numpy()
 
     def _craft(self, batch: Batch) -> Tensor:

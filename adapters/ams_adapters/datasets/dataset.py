@@ -1,73 +1,118 @@
-"""A loaded data set, and the one way in which images are held out of it."""
+"""A loaded data set, and the options that say how to read one."""
 
-import hashlib
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ams_addon.training import Pool
-from ams_addon.training.batches import as_floats
+from ams_adapters.datasets.classes import are_numbers, numbered, positions
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.options import Count, check_fields
+from ams_addon.data.pool import Pool
+from ams_addon.data.splitting import TEST_SUBSET_KEY, split_by_content, stratified_rows
+from ams_addon.storage.digest import digest
 
-MAX_HELD_OUT = 1024
+Layout = Literal["splits", "classes", "signals"]
+PixelRange = tuple[float, float]
+SplitName = Literal["train", "test", "val"]
+
+RANGE_CURE = "Say which values are black and white: --set pixel_range=[0,4095], or --pixel-range 0,4095."
+_SPLIT_WORDS: dict[SplitName, str] = {
+    "train": "train(ing)?",
+    "test": "test(ing)?",
+    "val": "val(id(ation)?)?|eval(uation)?|dev|hold_?out",
+}
+
+
+def split_named(name: str) -> SplitName | None:
+    """The split that a name such as "Training", "seg_test" or "val2017" stands for, if any."""
+    words = re.split(r"[^a-z]+", name.lower())
+    for split, pattern in _SPLIT_WORDS.items():
+        if any(re.fullmatch(f"({pattern})(set|data|images)?", word) for word in words):
+            return split
+    return None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a data set. `load_dataset` describes the options; `size` is (height, width)."""
+
+    size: tuple[Count, ...] | None = None
+    layout: Layout | None = None
+    pixel_range: PixelRange | None = None
+    test_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.pixel_range is not None and not (
+            len(self.pixel_range) == 2 and self.pixel_range[0] < self.pixel_range[1]
+        ):
+            raise UserError(f"pixel_range must be (black, white), with black the lower, not {self.pixel_range}.")
 
 
 @dataclass
 class Dataset:
-    """`name` is set only for a published set that was verified to be whole, since leaderboards depend on it."""
+    """Training and test images. Either may be absent.
 
-    train: Pool
+    Args:
+        train: the training images; or all of them, if the data are `unsplit`.
+        test: the test images.
+        classes: the name of each label. It is empty for images without labels.
+        name: set only for a published set that was verified to be whole, since leaderboards depend on it.
+        unsplit: the data do not say which images are for training.
+    """
+
+    train: Pool | None
     test: Pool | None
     classes: list[str]
     name: str | None = None
+    unsplit: bool = False
 
     @cached_property
-    def image_shape(self) -> tuple[int, ...]:
-        return tuple(read(self.train, 1)[0].shape[1:])
+    def input_shape(self) -> tuple[int, ...]:
+        """Of one sample: (channels, height, width) for images."""
+        return (self.train or self.test_set()).image_shape
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the training set, in its order."""
-        images, hashed = self.train.images, hashlib.sha256()
-        hashed.update(np.ascontiguousarray(images.numpy()).data if self.train.resident else images.identity().encode())
-        if self.train.labels is not None:
-            hashed.update(np.ascontiguousarray(self.train.labels, np.int64).data)
-        return hashed.hexdigest()[:16]
+        """The digest of the training images and their labels, in their order."""
+        pool = self.training_set()
+        labels = [] if pool.labels is None else [pool.all_labels().astype(np.int64)]
+        if pool.resident and pool.rows is None:
+            return digest(pool.images, *labels)
+        decoded, _ = pool.subset(np.arange(min(len(pool), 8))).read()  # a file's bytes do not say how it is read
+        return digest(decoded, pool.ids()[:, 0], *labels)
 
-    def test_set(self, count: int | None = None) -> tuple[Tensor, Tensor]:
-        """All the test images, or `count` of them. A subset is spread over the classes, as folders come sorted."""
+    def training_set(self) -> Pool:
+        """`train`, for what cannot do without it."""
+        if self.train is None:
+            raise UserError("These data have only a test set: add x_train and y_train, or a train/ folder.")
+        return self.train
+
+    def test_set(self, count: int | None = None) -> Pool:
+        """All the test images, or `count` of them, spread over the classes. `read()` gives their tensors."""
         if self.test is None:
-            raise ValueError("These data have no test set: add x_test and y_test, or a test/ folder.")
+            raise UserError("These data have no test set: add x_test and y_test, or a test/ folder.")
         if count is not None and count < 1:
-            raise ValueError(f"The number of test images must be at least 1, not {count}.")
-        return read(self.test if count is None else self.test.subset(stratified_rows(self.test, count, key=2)))
+            raise UserError(f"The number of test images must be at least 1, not {count}.")
+        return self.test if count is None else self.test.subset(stratified_rows(self.test, count, TEST_SUBSET_KEY))
 
+    def with_test_split(self, fraction: float) -> "Dataset":
+        """Unsplit data, with that share of each class set aside for testing. Other data come back as they are."""
+        if not (self.unsplit and self.classes and fraction):
+            return self
+        train, test = split_by_content(self.training_set(), fraction)
+        return replace(self, train=train or None, test=test or None, unsplit=False)
 
-def read(pool: Pool, count: int | None = None) -> tuple[Tensor, Tensor]:
-    """The first `count` images of a pool in their stored type, and their labels (zeros if it has none)."""
-    batch = pool.take(torch.arange(min(len(pool), count or len(pool))))
-    return batch.x, torch.zeros(len(batch.x), dtype=torch.long) if batch.y is None else batch.y
+    def with_classes(self, classes: Sequence[str], whose: str = "the model") -> "Dataset":
+        """The same images, labelled by their classes' positions in `classes`, which may have more.
 
-
-def channel_statistics(pool: Pool) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    sample = pool.subset(np.linspace(0, len(pool) - 1, min(len(pool), 2000 if pool.resident else 256)).astype(int))
-    std, mean = torch.std_mean(as_floats(read(sample)[0]), dim=(0, 2, 3))
-    return tuple(round(v, 3) for v in mean.tolist()), tuple(max(round(v, 3), 0.01) for v in std.tolist())
-
-
-def stratified_rows(pool: Pool, count: int, key: int) -> np.ndarray:
-    """`count` sorted row numbers with the pool's class proportions. No run's seed has a say in them."""
-    rng = np.random.default_rng(key)
-    labels = np.zeros(len(pool.images), int) if pool.labels is None else np.asarray(pool.labels)
-    labels = labels if pool.rows is None else labels[pool.rows]
-    order = np.lexsort((rng.random(len(labels)), labels))
-    count = min(count, len(labels))
-    return np.sort(order[((np.arange(count) + 0.5) * len(labels) / count).astype(int)])
-
-
-def held_out_rows(pool: Pool) -> np.ndarray:
-    if len(pool) < 10:
-        raise ValueError(f"{len(pool)} training images are too few: a tenth is held out, so at least 10 are needed.")
-    return stratified_rows(pool, min(len(pool) // 10, MAX_HELD_OUT), key=0)
+        Classes are matched by name. Labels that have no names are taken as they are, if they are as many.
+        """
+        nameless = self.classes == numbered(len(classes)) and not are_numbers(classes)
+        relabel = np.arange(len(classes)) if nameless else positions(self.classes, classes, "The data set", whose)
+        train, test = (pool and pool.relabelled(np.asarray(relabel)) for pool in (self.train, self.test))
+        return replace(self, train=train, test=test, classes=list(classes))

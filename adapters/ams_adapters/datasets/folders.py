@@ -1,122 +1,135 @@
-"""Images in folders, as desktops leave them."""
+"""A tree of image folders: which are splits, and which are classes."""
 
-import os
-from collections import Counter
+import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image, ImageOps
+from ams_adapters.datasets.classes import canonical, in_order, positions
+from ams_adapters.datasets.dataset import Dataset, Layout, Reading, split_named
+from ams_adapters.datasets.images import all_files, image_files, is_image, listing, make_pools
+from ams_addon.contract.errors import UserError, listed
 
-from ams_addon.training import Pool
-from ams_bench.data.cache import digest
-from ams_bench.data.dataset import Dataset
+logger = logging.getLogger("ams")
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-MAX_RESIDENT_BYTES = 2**31
-LARGEST_DEFAULT_SIZE = 224
+_LAYOUT_CURE = "If they are classes, say so: --set layout=classes, or --layout classes."
+_PICTURES_NOT_READ = (".heic", ".heif", ".jxl", ".dcm", ".svg", ".npy", ".raw", ".cr2", ".nef", ".dng", ".exr", ".psd")
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE"))
+def load_folders(root: Path, reading: Reading) -> Dataset:
+    """`train/CLASS/` with `test/` or `val/`; or `CLASS/` alone; or images with no classes, for pre-training."""
+    top = _inside_wrappers(root)
+    splits = _find_splits(top, reading.layout)
+    train_folder = splits.get("train") if splits else top
+    test_folder = splits.get("test") or splits.get("val")
+
+    classes = in_order(folder.name for folder in class_folders(train_folder or test_folder or top))
+    files: dict[str, tuple[Sequence[str], Sequence[int] | None]] = {}
+    if train_folder is not None and len(classes) < 2:
+        classes = []
+        files["train"] = (image_files(train_folder), None)
+    elif train_folder is not None:
+        files["train"] = labelled_files(train_folder, classes)
+    if test_folder is not None and not class_folders(test_folder):  # a competition's test images have no labels
+        test_folder = splits.get("val")
+    if classes and test_folder is not None and class_folders(test_folder):
+        files["test"] = labelled_files(test_folder, classes)
+    if not files or not all(paths for paths, _ in files.values()):
+        raise UserError(f"{root} holds no images that we can read, and no data set in its publisher's layout.")
+
+    report_unused(root, [path for paths, _ in files.values() for path in paths])
+    pools = dict(zip(files, make_pools(list(files.values()), reading), strict=True))
+    return Dataset(pools.get("train"), pools.get("test"), classes, unsplit=not splits)
 
 
-def image_files(folder: Path) -> list[str]:
+def class_folders(folder: Path) -> list[Path]:
+    """The subfolders that hold images. One that holds only pictures in a format that we cannot read is refused."""
     found = []
-    for parent, children, names in os.walk(folder):
-        children[:] = sorted(filter(_visible, children))
-        found += [f"{parent}{os.sep}{n}" for n in sorted(names) if _visible(n) and n.lower().endswith(SUFFIXES)]
+    for child in listing(folder)[0]:
+        if _holds_images(child):
+            found.append(child)
+            continue
+        unread = [file for file in all_files(child) if file.lower().endswith(_PICTURES_NOT_READ)]
+        if unread:
+            raise UserError(
+                f"{child} holds {len(unread)} {Path(unread[0]).suffix} file(s). Convert them to PNG or JPEG."
+            )
     return found
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if child.is_dir() and _visible(child.name))
-
-
-def open_image(path: str) -> Image.Image:
-    """Upright RGB, with transparency shown against white, as a viewer would."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file) or file
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} is not a readable image: {error}") from error
-
-
-class ImageFiles:
-    """Decodes on demand. Images of another size are scaled to cover `size` and cropped at the centre."""
-
-    def __init__(self, paths: Sequence[str], size: tuple[int, int]) -> None:
-        self.paths, self.size = paths, size
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        def decode(chunk: np.ndarray) -> list[np.ndarray]:
-            return [np.asarray(self.fit(open_image(self.paths[row]))) for row in chunk]
-
-        # Small images are all interpreter time, which threads only fight over.
-        workers = min(os.cpu_count() or 1, 16) if min(self.size) > 64 else 1
-        with ThreadPoolExecutor(workers) as threads:
-            images = [image for chunk in threads.map(decode, np.array_split(rows, workers)) for image in chunk]
-        return np.array(images, np.uint8).reshape(len(rows), self.size[1], self.size[0], 3).transpose(0, 3, 1, 2)
-
-    def fit(self, image: Image.Image) -> Image.Image:
-        return image if image.size == self.size else ImageOps.fit(image, self.size, Image.Resampling.BILINEAR)
-
-    def identity(self) -> str:
-        return digest(self.size, [path.rsplit(os.sep, 2)[1:] for path in self.paths])
-
-
-def usual_size(paths: Sequence[str], size: int | None) -> tuple[int, int]:
-    if size is not None:
-        return size, size
-    sizes = Counter(open_image(path).size for path in paths[:: max(1, len(paths) // 50)])
-    width, height = sizes.most_common(1)[0][0]
-    return (width, height) if max(width, height) <= LARGEST_DEFAULT_SIZE else (LARGEST_DEFAULT_SIZE,) * 2
-
-
-def pool_of(paths: Sequence[str], labels: Sequence[int] | None, size: tuple[int, int]) -> Pool:
-    files, classes = ImageFiles(paths, size), None if labels is None else np.array(labels, np.int64)
-    if len(paths) * size[0] * size[1] * 3 > MAX_RESIDENT_BYTES:
-        return Pool(files, classes)
-    images = torch.from_numpy(np.ascontiguousarray(files[np.arange(len(paths))]))
-    return Pool(images, None if classes is None else torch.from_numpy(classes))
-
-
 def labelled_files(folder: Path, classes: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The images in the class folders of `folder`, and the position of each one's class."""
+    children = class_folders(folder)
+    if not children:
+        raise UserError(f"{folder} holds no class folders with images.")
     paths: list[str] = []
     labels: list[int] = []
-    numbers = {name: number for number, name in enumerate(classes)}
-    for child in subfolders(folder):
-        if found := image_files(child):
-            if child.name not in numbers:
-                raise ValueError(f"{child} is not one of the training set's classes ({', '.join(classes[:10])}, ...).")
-            paths += found
-            labels += [numbers[child.name]] * len(found)
-    if not paths:
-        raise ValueError(f"{folder} holds no class folders with images.")
+    numbers = positions([child.name for child in children], classes, str(folder), "the training set")
+    for child, number in zip(children, numbers, strict=True):
+        images = image_files(child)
+        paths += images
+        labels += [number] * len(images)
     return paths, labels
 
 
-def load_folders(root: Path, size: int | None) -> Dataset:
-    """`train/CLASS/` with `test/` or `val/`; or `CLASS/` alone; or images with no classes, for pre-training."""
-    splits = {child.name.lower(): child for child in subfolders(root)}
-    train = splits.get("train", root)
-    test = next((splits[name] for name in ("test", "val", "valid", "validation") if name in splits), None)
-    classes = [child.name for child in subfolders(train) if image_files(child)]
-    if all(name.isdecimal() for name in classes):  # 10 comes after 9
-        classes.sort(key=int)
-    paths, labels = labelled_files(train, classes) if len(classes) > 1 else (image_files(train), None)
-    if not paths:
-        raise ValueError(f"{root} holds no images, and no data set in its publisher's layout.")
-    shape = usual_size(paths, size)
-    tested = pool_of(*labelled_files(test, classes), shape) if labels and test and train != root else None
-    return Dataset(pool_of(paths, labels, shape), tested, classes if labels else [])
+def report_unused(root: Path, used: Sequence[str]) -> None:
+    """Log how many of the files under `root` are not among those `used`."""
+    taken = set(used)
+    unused = [file for file in all_files(root) if file not in taken]
+    images = list(filter(is_image, unused))
+    others = [file for file in unused if not is_image(file)]
+    for files, kind in ((images, "image(s) outside the class folders in use"), (others, "file(s) of other kinds")):
+        if files:
+            places = dict.fromkeys(
+                str(Path(file).relative_to(root).with_name(f"*{Path(file).suffix}")) for file in files
+            )
+            logger.warning("%s: skipped %d %s: %s.", root, len(files), kind, listed(places, 3))
+
+
+def _holds_images(folder: Path) -> bool:
+    subfolders, files = listing(folder)
+    return any(map(is_image, files)) or any(map(_holds_images, subfolders))
+
+
+def _inside_wrappers(root: Path) -> Path:
+    """Unpacking an archive often leaves the data inside one more folder."""
+    children = class_folders(root)
+    is_wrapper = len(children) == 1 and not any(map(is_image, listing(root)[1])) and not split_named(children[0].name)
+    return _inside_wrappers(children[0]) if is_wrapper else root
+
+
+def _find_splits(root: Path, layout: Layout | None) -> dict[str, Path]:
+    """The folder of each split, or none if the subfolders are classes. A class may well be called "train"."""
+    if layout == "classes":
+        return {}
+    children = class_folders(root)
+    named = [child for child in children if split_named(child.name)]
+    others = [child for child in children if child not in named]
+    inner = {child: {canonical(each.name) for each in listing(child)[0]} for child in children}
+    with_classes = [child for child in named if len(inner[child]) > 1]
+    if layout is None and others:
+        if not with_classes:
+            _refuse_unknown_splits(root, inner)
+            return {}
+        if len(with_classes) == 1:
+            raise UserError(
+                f"{root} holds {with_classes[0].name}/ beside {listed(child.name for child in others)}. If it is a "
+                f"split, say so: --set layout=splits, or --layout splits. {_LAYOUT_CURE}"
+            )
+    splits: dict[str, Path] = {}
+    for child in named:
+        split = str(split_named(child.name))
+        if split in splits:
+            raise UserError(f"{root} holds both {splits[split].name}/ and {child.name}/. Keep one. {_LAYOUT_CURE}")
+        splits[split] = _inside_wrappers(child) if inner[child] == {child.name} else child
+    if layout == "splits" and not splits:
+        raise UserError(f"{root} has no folder named train, test or val.")
+    return splits
+
+
+def _refuse_unknown_splits(root: Path, inner: dict[Path, set[str]]) -> None:
+    """Folders that all hold the same subfolders are more likely splits than classes."""
+    if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
+        raise UserError(
+            f"{listed(child.name for child in inner)} in {root} all hold the same subfolders. If they are splits, "
+            f"rename them train and test. {_LAYOUT_CURE}"
+        )

@@ -1,119 +1,185 @@
 """Generated images, mapped from disk so that memory does not grow with their number."""
 
+import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+import torch
 from filelock import FileLock
 
-from ams_addon.training import Pool
-from ams_addon.training.checkpoint import atomic_write
-from ams_bench.data import folders
-from ams_bench.data.arrays import channels_first, readable_archive
-from ams_bench.data.cache import cache_folder, digest
-from ams_bench.data.dataset import Dataset
-from ams_bench.progress import progress, say
+from ams_adapters.datasets.arrays import channels_first, map_npy, readable_archive
+from ams_adapters.datasets.cache import cache_folder, file_stamp
+from ams_adapters.datasets.classes import are_numbers, numbered, positions
+from ams_adapters.datasets.dataset import Dataset
+from ams_adapters.datasets.folders import class_folders, report_unused
+from ams_adapters.datasets.images import Decoder, image_files
+from ams_addon.contract.errors import UserError, listed
+from ams_addon.contract.labels import class_indices
+from ams_addon.data.pool import Pool
+from ams_addon.storage.digest import digest, digest_of_all, sample_ids
+from ams_addon.storage.files import atomic_write
+
+logger = logging.getLogger("ams")
+
+Writer = Callable[[IO[bytes]], object]
 
 _LABELS_AT_ONCE = 2**16
+_IMAGES_AT_ONCE = 1024
 _ARRAYS = ("image.npy", "label.npy")
 
 
-def load_generated(path: Path | None, labels_path: Path | None, real: Dataset) -> Pool:
-    """Wang's or Gowal's `.npz`, Sehwag's `.bin` with its labels, or class folders; checked against `real`."""
-    if path is None:
-        raise ValueError("This recipe mixes in generated images. Say where they are: --set generated.path=FILE")
+def load_generated(path: str | Path, real: Dataset, labels: str | Path | None = None) -> Pool:
+    """Generated images that go with the `real` data set, for `MixedBatches`.
+
+    Args:
+        path: Wang's or Gowal's `.npz` (`image`, `label`), Sehwag's `.bin`, or a tree of class folders.
+        real: the generated images must have its shape and all of its classes.
+        labels: the `.npy` that goes with a `.bin`, if it is not beside it.
+
+    Example:
+        real = load_dataset("cifar10")
+        batches = MixedBatches(real.train, load_generated("1m.npz", real))
+    """
+    path = Path(path)
     if not path.exists():
-        raise FileNotFoundError(f"There are no generated images at {path}.")
-    channels, height, width = real.image_shape
-    if path.suffix.lower() == ".bin":
-        labels_path = labels_path or path.with_name(path.stem.replace("images", "labels") + ".npy")
-        if not labels_path.exists():
-            raise FileNotFoundError(f"{path} needs its labels, {labels_path.name}, or --set generated.labels=FILE")
-        labels = np.load(labels_path, mmap_mode="r")
-        if path.stat().st_size != len(labels) * height * width * channels:
-            raise ValueError(f"{path} is cut off, or does not hold {len(labels):,} images of {width}×{height} pixels.")
-        images = np.memmap(path, np.uint8, "r", shape=(len(labels), height, width, channels))
+        raise UserError(f"There are no generated images at {path}.")
+    if len(real.input_shape) != 3 or not real.classes:
+        raise UserError("Generated images go with real images that have labels.")
+    if path.is_dir():
+        folder = _decoded(path, real)
+        images, numbers = (map_npy(folder / name) for name in _ARRAYS)
+    elif path.suffix.lower() == ".bin":
+        images, numbers = _mapped_bin(path, labels, real)
+        folder = cache_folder("generated", digest(file_stamp(path), real.input_shape))
     else:
-        files = _decoded(path, real) if path.is_dir() else _unpacked(path)
-        images, labels = (np.load(file, mmap_mode="r") for file in files)
+        folder = _unpacked(path)
+        images, numbers = (map_npy(folder / name) for name in _ARRAYS)
+
     view = channels_first(images, str(path))
-    if view.dtype != np.uint8 or view.shape[1:] != real.image_shape or not len(view):
-        raise ValueError(f"{path} holds {view.dtype} images shaped {view.shape}; expected uint8 {real.image_shape}.")
-    _check_labels(labels, len(real.classes), path)
-    return Pool(view, labels.reshape(-1))
+    if view.dtype != np.uint8 or view.shape[1:] != real.input_shape or not len(view):
+        raise UserError(f"{path} holds {view.dtype} images shaped {view.shape}; expected uint8 {real.input_shape}.")
+    if numbers.size != len(view):
+        raise UserError(f"The labels of {path} must be one class number for each of its {len(view):,} images.")
+    names = numbered(len(real.classes)) if path.is_dir() else _names_for_numbers(real)
+    indices = _class_positions(numbers.reshape(-1), names, path, real)
+    _write_missing(folder, {"ids.npy": lambda file: _write_ids(file, view)})
+    return Pool(view, indices, known_ids=map_npy(folder / "ids.npy"))
 
 
-def _check_labels(labels: np.ndarray, classes: int, path: Path) -> None:
-    if labels.dtype.kind not in "uif" or labels.size != len(labels):
-        raise ValueError(f"The labels of {path} must be one class number per image.")
-    for start in range(0, len(labels), _LABELS_AT_ONCE):
-        chunk = labels[start : start + _LABELS_AT_ONCE]
-        if (stray := chunk[~((chunk >= 0) & (chunk < classes) & (chunk % 1 == 0))]).size:
-            raise ValueError(f"{path} holds the label {stray[0]}, and the real data have classes 0 to {classes - 1}.")
+def _names_for_numbers(real: Dataset) -> list[str]:
+    """A number means the class of that name if the classes are named by numbers, and else the class at that place."""
+    return real.classes if are_numbers(real.classes) else numbered(len(real.classes))
 
 
-def _cached(path: Path, identity: object, size: int, write: Callable[[str, IO[bytes]], None]) -> list[Path]:
-    """The two arrays in the cache, written by `write(name, file)` if they are not there yet."""
-    folder = cache_folder("generated", digest(identity))
-    with FileLock(folder / "lock"):
-        if not all((folder / name).exists() for name in _ARRAYS):
-            if size > (free := shutil.disk_usage(folder).free):
-                raise OSError(
-                    f"Unpacking {path} needs {size / 2**30:.1f} GiB in {folder}, which has {free / 2**30:.1f}. "
-                    "Set AMS_CACHE to a larger disk."
-                )
-            say(f"Unpacking {path} into {folder}, once ({size / 2**30:.1f} GiB).")
-            for name in _ARRAYS:
-                with atomic_write(folder / name) as file:
-                    write(name, file)
-    return [folder / name for name in _ARRAYS]
+def _class_positions(numbers: np.ndarray, names: list[str], path: Path, real: Dataset) -> np.ndarray:
+    present: set[int] = set()
+    for start in range(0, len(numbers), _LABELS_AT_ONCE):
+        chunk = class_indices(numbers[start : start + _LABELS_AT_ONCE], name=f"The labels of {path}")
+        present.update(chunk.unique().tolist())
+    labels = sorted(present)
+    found = positions(list(map(str, labels)), names, str(path), "the real data")
+    in_real_data = set(np.unique(real.training_set().all_labels()).tolist())
+    missing = [real.classes[position] for position in sorted(in_real_data - set(found))]
+    if missing:
+        raise UserError(f"{path} has no image of {len(missing)} of the real classes ({listed(missing)}).")
+    return numbers if found == labels else np.array(found)[np.searchsorted(labels, numbers)]
 
 
-def _unpacked(path: Path) -> list[Path]:
-    """NumPy cannot map an archive's members."""
+def _mapped_bin(path: Path, labels: str | Path | None, real: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    channels, height, width = real.input_shape
+    labels_path = Path(labels or path.with_name(path.stem.replace("images", "labels") + ".npy"))
+    if not labels_path.exists():
+        raise UserError(f"{path} needs its labels, {labels_path.name}, or --set generated.labels=FILE")
+    numbers = map_npy(labels_path)
+    if not numbers.size or path.stat().st_size != numbers.size * height * width * channels:
+        raise UserError(f"{path} is cut off, or does not hold {numbers.size:,} images of {width}×{height} pixels.")
+    return np.memmap(path, np.uint8, "r", shape=(numbers.size, height, width, channels)), numbers
+
+
+def _unpacked(path: Path) -> Path:
+    """The cache's folder with the archive's members, which NumPy cannot map where they are."""
     with readable_archive(path) as archive:
-        if missing := set(_ARRAYS) - set(archive.namelist()):
-            raise ValueError(f"{path} has no array {min(missing)[:-4]!r}. Generated data come as 'image' and 'label'.")
+        missing = [name for name in _ARRAYS if name not in archive.namelist()]
+        if missing:
+            raise UserError(
+                f"{path} has no array {Path(missing[0]).stem!r}. Generated data come as 'image' and 'label'."
+            )
         members = [(archive.getinfo(name).CRC, archive.getinfo(name).file_size) for name in _ARRAYS]
 
-        def write(name: str, target: IO[bytes]) -> None:
-            with archive.open(name) as source:
-                shutil.copyfileobj(source, target, 2**20)
+        def copier(name: str) -> Writer:
+            def copy(target: IO[bytes]) -> None:
+                with archive.open(name) as source:
+                    shutil.copyfileobj(source, target, 2**20)
 
-        return _cached(path, members, sum(size for _, size in members), write)
+            return copy
+
+        folder = cache_folder("generated", digest([members]))
+        _unpack_once(path, folder, sum(size for _, size in members), {name: copier(name) for name in _ARRAYS})
+    return folder
 
 
-def _decoded(root: Path, real: Dataset) -> list[Path]:
-    """Decoding files on every draw would starve a GPU. Class folders are named as the real classes, or numbered."""
-    channels, height, width = real.image_shape
-    numbers = {str(number): number for number in range(len(real.classes))}
-    numbers |= {name: number for number, name in enumerate(real.classes)}
-    classes = []  # each one's folder, label, size and identity; only one class's file names are held at a time
-    for child in folders.subfolders(root):
-        if files := folders.image_files(child):
-            if (label := numbers.get(child.name, numbers.get(child.name.lstrip("0") or "0"))) is None:
-                raise ValueError(f"{child} is neither the name nor the number of a class of the real data.")
-            stamp = sum(Path(file).stat().st_mtime_ns for file in files)
-            classes.append((child.resolve(), label, len(files), stamp))
-    if not (count := sum(size for _, _, size, _ in classes)):
-        raise ValueError(f"{root} holds no class folders with images.")
+def _decoded(root: Path, real: Dataset) -> Path:
+    """The cache's folder with the images as arrays. Decoding files on every draw would starve a GPU."""
+    channels, height, width = real.input_shape
+    children = class_folders(root)
+    if not children:
+        raise UserError(f"{root} holds no class folders with images.")
+    names = [child.name for child in children]
+    classes = _names_for_numbers(real) if are_numbers(names) else real.classes
+    labels = positions(names, classes, str(root), "the real data")
+    files = [image_files(child) for child in children]
+    paths = [path for each in files for path in each]
+    report_unused(root, paths)
 
-    def write(name: str, target: IO[bytes]) -> None:
-        kind, shape = ("|u1", (count, height, width, channels)) if name == "image.npy" else ("<i4", (count,))
-        np.lib.format.write_array_header_1_0(target, {"descr": kind, "fortran_order": False, "shape": shape})
-        with progress(name) as update:
-            for done, (child, label, size, _) in enumerate(classes):
-                update(done, len(classes))
-                if name == "label.npy":
-                    target.write(np.full(size, label, kind).tobytes())
-                    continue
-                for file in folders.image_files(child):
-                    if (image := folders.open_image(file)).size != (width, height):
-                        raise ValueError(
-                            f"{file} is {image.width}×{image.height}, not {width}×{height} as real images."
-                        )
-                    target.write(image.convert("L" if channels == 1 else "RGB").tobytes())
+    def write_images(target: IO[bytes]) -> None:
+        decoder = Decoder(paths)
+        _write_header(target, "|u1", (len(paths), height, width, channels))
+        for path in paths:
+            image = decoder(path)
+            if image.size != (width, height):
+                raise UserError(f"{path} is {image.width}×{image.height}, not {width}×{height} as the real images.")
+            target.write(image.convert("L" if channels == 1 else "RGB").tobytes())
+        decoder.report()
 
-    return _cached(root, (classes, real.image_shape), count * (height * width * channels + 4), write)
+    def write_labels(target: IO[bytes]) -> None:
+        np.save(target, np.repeat(labels, list(map(len, files))).astype(np.int32))
+
+    stamps = digest_of_all(map(file_stamp, paths))
+    folder = cache_folder("generated", digest(stamps, labels, list(map(len, files)), real.input_shape))
+    size = len(paths) * height * width * channels
+    _unpack_once(root, folder, size, dict(zip(_ARRAYS, (write_images, write_labels), strict=True)))
+    return folder
+
+
+def _unpack_once(source: Path, folder: Path, size: int, writers: Mapping[str, Writer]) -> None:
+    if not all((folder / name).exists() for name in writers):
+        free = shutil.disk_usage(folder).free
+        if size > free:
+            raise OSError(
+                f"Unpacking {source} needs {size / 2**30:.1f} GiB in {folder}, which has {free / 2**30:.1f}. "
+                "Set AMS_CACHE to a larger disk."
+            )
+        logger.warning("Unpacking %s into %s, once (%.1f GiB).", source, folder, size / 2**30)
+    _write_missing(folder, writers)
+
+
+def _write_missing(folder: Path, writers: Mapping[str, Writer]) -> None:
+    with FileLock(folder / "lock"):  # a second process waits, and then finds them written
+        for name, write in writers.items():
+            if not (folder / name).exists():
+                with atomic_write(folder / name) as file:
+                    write(file)
+
+
+def _write_ids(target: IO[bytes], images: np.ndarray) -> None:
+    _write_header(target, "<i8", (len(images), 1))
+    for start in range(0, len(images), _IMAGES_AT_ONCE):
+        chunk = np.array(images[start : start + _IMAGES_AT_ONCE], order="C")
+        target.write(sample_ids(torch.from_numpy(chunk)).tobytes())
+
+
+def _write_header(target: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(target, {"descr": dtype, "fortran_order": False, "shape": shape})

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -64,7 +63,9 @@ def _search(stage: str, evaluator: Evaluator, chunk: Chunk) -> Tensor:
         chunk.report_progress(min(calls / expected_calls, 0.99))  # one chunk can take an hour on a CPU
         return model.exact(view.decode(points))
 
-    suite = pyautoattack.AutoAttack(logits, norm=evaluator.threat.norm, eps=view.eps, seed=chunk.seed, device=model.device)
+    suite = pyautoattack.AutoAttack(
+        logits, norm=evaluator.threat.norm, eps=view.eps, seed=chunk.seed, device=model.device
+    )
     suite.attacks_to_run = [stage]
     targets = min(model.classes, _STANDARD_CLASSES) - 1
     suite.apgd_targeted.n_target_classes = targets

@@ -74,7 +74,10 @@ def _imagenet_transform(preprocessing: str) -> Any:
         raise unknown("preprocessing", preprocessing, PREPROCESSINGS)
     steps = {
         "Res256Crop224": [transforms.Resize(256), transforms.CenterCrop(224)],
-        "BicubicRes256Crop224": [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)],
+        "BicubicRes256Crop224": [
+            transforms.Resize(256, transforms.InterpolationMode.BICUBIC),
+            transforms.CenterCrop(224),
+        ],
         "Crop288": [transforms.CenterCrop(288)],
         "Res224": [transforms.Resize((224, 224))],
     }

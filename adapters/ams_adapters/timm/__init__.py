@@ -2,8 +2,6 @@
 
 from typing import Any, Literal
 
-import torch
-
 from ams_adapters.extras import needs_extra
 from ams_addon.contract.errors import UserError, unknown
 from ams_addon.contract.options import Count, checked
@@ -54,9 +52,3 @@ def expand(pattern: str) -> list[str]:
     if not names:
         raise UserError(f"No timm model matches {pattern!r}.")
     return names
-
-
-def layer_types(name: str) -> set[str]:
-    """The class names of the architecture's modules, found without making its weights."""
-    with torch.device("meta"):
-        return {type(module).__name__ for module in timm.create_model(name).modules()}

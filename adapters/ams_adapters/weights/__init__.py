@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from ams_adapters.networks import ModelSpec
-from ams_adapters.weights.foreign import import_weights
+from ams_adapters.weights.foreign import import_weights, trainer_checkpoints
 from ams_adapters.weights.ours import read_weights, save_weights
 from ams_addon.contract.errors import UserError
 
@@ -29,9 +29,8 @@ def load_model(path: str | Path, spec: ModelSpec | None = None, *, key: str | No
     if weights is None:
         if spec is None:
             raise UserError(f"{file} does not say which network it is for. Use load_model(path, ModelSpec(...)).")
-        weights = import_weights(file, spec, key)
-    if not weights.trained_head:
-        raise UserError(f"{file} is a pre-trained encoder with no classifier. Fine-tune it first.")
+        weights = import_weights(file, spec, key or next(iter(trainer_checkpoints(file)), None))
+    weights.check_classifies(file)
     return weights.build()
 
 

@@ -12,8 +12,9 @@ from ams_adapters.networks import ModelSpec, Stem
 from ams_adapters.weights.ours import Weights, read_safetensors
 from ams_adapters.weights.unpickling import load_foreign
 from ams_addon.contract.errors import UserError, listed, unknown
-from ams_addon.isolation import forked_randomness
+from ams_addon.methods import AveragingPart
 from ams_addon.networks.wrapped import TIMM_CLASSIFIER_MARK
+from ams_addon.storage.checkpoint import WRITE_ONCE, Checkpoint
 from ams_addon.storage.digest import state_digest
 
 State = Mapping[str, Tensor]
@@ -32,8 +33,7 @@ def import_weights(path: Path, spec: ModelSpec, key: str | None = None) -> Weigh
     A set of weights is found at any depth of dicts, and under any prefix. Where the file holds several different ones
     that fit, `key` must say which. The result's spec has any normalisation that the file stores, and its stem.
     """
-    content = read_safetensors(path)[0] if path.suffix.lower() == ".safetensors" else load_foreign(path)
-    states = dict(_find_states(content))
+    states = dict(_find_states(_read(path)))
     if not states:
         raise UserError(f"{path} holds no state dict. If it is a whole pickled model, save its state_dict() instead.")
     fitting = {stem: _fitting(states, _shapes(replace(spec, stem=stem))) for stem in _stems_to_try(spec)}
@@ -49,6 +49,25 @@ def import_weights(path: Path, spec: ModelSpec, key: str | None = None) -> Weigh
     ours = "net." if spec.timm_name else ""
     state = {ours + name: tensor.detach() for name, tensor in own.items()}
     return Weights(_with_counters(state, spec), spec)
+
+
+def trainer_checkpoints(path: Path) -> list[str]:
+    """The keys "best" and "final" if the file is a `Trainer`'s checkpoint, and else none."""
+    return ["best", "final"] if path.name == "checkpoint.pt" and _is_trainers(load_foreign(path)) else []
+
+
+def _is_trainers(content: Any) -> bool:
+    return isinstance(content, dict) and {"history", "parts", "model", WRITE_ONCE} <= content.keys()
+
+
+def _read(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return read_safetensors(path)[0]
+    if not trainer_checkpoints(path):
+        return load_foreign(path)
+    state = Checkpoint(path.parent).load() or {}
+    final = state["parts"].get(AveragingPart.key, state)["model"]
+    return {"best": next(iter(state[WRITE_ONCE].values()), final), "final": final}
 
 
 def _find_states(content: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
@@ -72,8 +91,7 @@ def _tensors(state: State) -> dict[str, Tensor]:
 
 def _shapes(spec: ModelSpec) -> dict[str, torch.Size]:
     """Of the network's tensors, by the names that they have without our wrapper."""
-    with torch.device("meta"), forked_randomness():
-        model: Any = spec.build()
+    model: Any = spec.skeleton()
     bare: nn.Module = model.net if spec.timm_name else model
     return {name: tensor.shape for name, tensor in bare.state_dict().items() if not name.endswith(_OPTIONAL_SUFFIX)}
 
@@ -122,9 +140,12 @@ def _fitting(states: Mapping[str, State], shapes: Mapping[str, torch.Size]) -> d
 
 def _misfit(states: Mapping[str, State], shapes: Mapping[str, torch.Size]) -> str:
     attempts = [
-        _faults(state, prefix, shapes) for state in states.values() for prefix in {"", *_prefixes(_tensors(state), shapes)}
+        _faults(state, prefix, shapes)
+        for state in states.values()
+        for prefix in {"", *_prefixes(_tensors(state), shapes)}
     ]
-    return listed(min(attempts, key=len), most=3)
+    nearest = min(attempts, key=len)
+    return listed(nearest, most=3)
 
 
 def _stems_to_try(spec: ModelSpec) -> list[Stem | None]:
@@ -134,7 +155,10 @@ def _stems_to_try(spec: ModelSpec) -> list[Stem | None]:
 
 
 def _choose_stem(
-    path: Path, spec: ModelSpec, fitting: Mapping[Stem | None, Mapping[str, tuple[str, str]]], states: Mapping[str, State]
+    path: Path,
+    spec: ModelSpec,
+    fitting: Mapping[Stem | None, Mapping[str, tuple[str, str]]],
+    states: Mapping[str, State],
 ) -> Stem | None:
     """A stride is not among the weights, so stock weights may load into our stem and give another network."""
     fits = [stem for stem, candidates in fitting.items() if candidates]
@@ -191,6 +215,5 @@ def _with_stored_normalisation(spec: ModelSpec, others: State) -> ModelSpec:
 
 
 def _with_counters(state: dict[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
-    with torch.device("meta"), forked_randomness():
-        names = spec.build().state_dict()
+    names = spec.skeleton().state_dict()
     return {name: state.get(name, torch.tensor(0)) for name in names}

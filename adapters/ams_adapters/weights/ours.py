@@ -49,15 +49,24 @@ class Weights:
     lineage: Lineage | None = None
     run: str | None = None
 
+    def check_classifies(self, name: object) -> None:
+        """Refuse an encoder whose last layer is not trained. `name` says whose weights these are."""
+        if not self.trained_head:
+            raise UserError(f"{name} is a pre-trained encoder with no classifier. Fine-tune it first.")
+
     def build(self) -> nn.Module:
         """The network with these weights, in eval mode."""
         with forked_randomness():
             model = self.spec.build()
+        self.load_into(model)
+        return model.eval()
+
+    def load_into(self, model: nn.Module) -> None:
+        """Give `model` these weights, all of them and no others."""
         try:
             model.load_state_dict(self.state)
         except RuntimeError as error:
             raise UserError(f"The weights do not fit {self.spec.name}: {' '.join(str(error).split())[:300]}") from None
-        return model.eval()
 
     def save(self, path: Path) -> None:
         """Write the file, atomically."""
@@ -128,7 +137,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def spec_from_json(fields: Mapping[str, Any]) -> ModelSpec:
     """A `ModelSpec` from its fields as JSON holds them."""
-    restored: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    restored: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
     return ModelSpec(**restored)
 
 
@@ -139,4 +150,5 @@ def _encoded(lineage: Lineage) -> dict[str, Any]:
 
 def _decoded(fields: dict[str, Any]) -> Lineage:
     ids = {name: np.frombuffer(base64.b64decode(fields[name]), "<i8") for name in _ID_FIELDS}
-    return Lineage(**fields | ids | {"datasets": tuple(fields["datasets"])})
+    restored: dict[str, Any] = {**fields, **ids, "datasets": tuple(fields["datasets"])}
+    return Lineage(**restored)

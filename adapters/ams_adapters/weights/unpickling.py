@@ -44,7 +44,7 @@ def _view_of(storage: Any, offset: int, size: tuple[int, ...], stride: tuple[int
 
 
 # All that a pickle can reach. torch itself resolves the storage types, to mere names.
-_ALLOWED = {
+_ALLOWED: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("torch._utils", "_rebuild_tensor"): _view_of,
     ("torch._utils", "_rebuild_tensor_v2"): _view_of,

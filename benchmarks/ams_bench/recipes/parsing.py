@@ -5,27 +5,35 @@ from typing import Any
 
 import yaml
 
+from ams_addon.contract.errors import UserError
+
 Settings = dict[str, Any]
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**18, 10_000, 20
+
+MAX_BYTES = 2**18
+MAX_VALUES = 10_000
+MAX_DEPTH = 20
 
 
 def parse_yaml(text: bytes | str, source: str) -> Any:
+    """The plain values in `text`. `source` says what it is, for messages."""
     try:
-        if not (fault := _shape_fault(yaml.compose(text, yaml.SafeLoader))):
-            return yaml.safe_load(text)
+        _check_shape(yaml.compose(text, yaml.SafeLoader), source)
+        return yaml.safe_load(text)
+    except UserError:
+        raise
     except RecursionError:
-        raise ValueError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three from tagged values
-        raise ValueError(f"{source} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
-    raise ValueError(f"{source} {fault}.")
+        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
 
 
 def read_yaml(path: Path) -> Settings:
+    """The settings in a file."""
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES // 1024} KiB, so it is not a recipe.")
+        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, so it is not a recipe.")
     settings = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold `key: value` lines.")
+        raise UserError(f"{path} must hold `key: value` lines.")
     return settings
 
 
@@ -34,28 +42,29 @@ def parse_assignment(assignment: str) -> Settings:
     key, equals, text = assignment.partition("=")
     names = key.strip().split(".")
     if not equals or not all(names) or len(names) > MAX_DEPTH:
-        raise ValueError(f"Expected KEY=VALUE, such as epochs=10, not {assignment!r}.")
+        raise UserError(f"Expected KEY=VALUE, such as epochs=10, not {assignment!r}.")
     value = parse_yaml(text, f"The value of {key}")
     for name in reversed(names):
         value = {name: value}
     return value
 
 
-def _shape_fault(root: yaml.Node | None) -> str | None:
+def _check_shape(root: yaml.Node | None, source: str) -> None:
     """Aliases let a short file stand for a huge one, and PyYAML silently keeps the last of two equal keys."""
-    pending, count = [(root, 0)], 0
+    pending = [(root, 0)]
+    count = 0
     while pending:
         node, depth = pending.pop()
         count += 1
         if depth > MAX_DEPTH or count > MAX_VALUES:
-            return f"has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise UserError(f"{source} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
         if isinstance(node, yaml.MappingNode):
             seen = set()
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                    return f"has, on line {key.start_mark.line + 1}, a key that is repeated or is not a name"
+                    line = key.start_mark.line + 1
+                    raise UserError(f"{source} has, on line {line}, a key that is repeated or is not a name.")
                 seen.add(key.value)
                 pending.append((value, depth + 1))
         elif isinstance(node, yaml.SequenceNode):
             pending.extend((item, depth + 1) for item in node.value)
-    return None

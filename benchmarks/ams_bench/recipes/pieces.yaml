@@ -1,6 +1,7 @@
 # A recipe's name lists pieces: DATA-METHOD, then any additions. They are merged from left to right, over the defaults
 # of `Config`, which are the AMS paper's. Under `with`, a piece adjusts itself to others in the same name.
 # Times are fractions of the run, so `--set epochs=N` scales them all.
+# A piece that names its optimiser keeps it, whatever the model. See `defaults.py` for the others.
 
 data:
   cifar10: {dataset: cifar10}
@@ -62,7 +63,7 @@ methods:
     model: preactresnet18-swish
     epochs: 40
     batch_size: 256
-    attack: {steps: 5, step_size: 3/255}
+    attack: {steps: 5, step_fraction: 3/8}
     optimizer: {lr: 0.3, decay_norms: false}
     schedule: {kind: onecycle, warmup: 0.2, per_step: true}
     averaging: {}
@@ -87,7 +88,7 @@ methods:
     model: null  # that of `init`
     epochs: 25
     batch_size: 512
-    optimizer: {lr: 0.1, nesterov: false, weight_decay: 2.0e-4}
+    optimizer: {name: sgd, lr: 0.1, nesterov: false, weight_decay: 2.0e-4}
     schedule: {kind: steps, milestones: [0.6, 0.8]}
   advcl-slf:
     <<: *finetuning
@@ -134,7 +135,7 @@ additions:
     pretrained: true
     epochs: 40
     batch_size: 64
-    optimizer: {weight_decay: 1.0e-4}
+    optimizer: {name: sgd, lr: 0.1, weight_decay: 1.0e-4}
     schedule: {milestones: [0.9, 0.95]}
     clipping: {}
 

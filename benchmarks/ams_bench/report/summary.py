@@ -1,113 +1,130 @@
-"""What a report knows about each run, and the table of accuracies."""
+"""What a report knows about each run."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from ams_adapters.robustbench import leaderboard
+from ams_addon.evaluation.statistics import wilson_interval
+from ams_addon.methods import AMSPart
+from ams_addon.storage.digest import digest
+from ams_addon.storage.provenance import Provenance
+from ams_addon.training import LogLine
+from ams_bench.runs.current import CurrentResults, TodaysFiles
+from ams_bench.runs.folder import Run, runs_within
+from ams_bench.runs.results import Result
 
-from ams_adapters.robustbench.result import wilson_interval
-from ams_addon.attacks.threat import format_radius
-from ams_bench import leaderboard
-from ams_bench.config import PARTS
-from ams_bench.results import StoredResult, stored_results
-from ams_bench.runs import Run
-from ams_bench.tables import Cell, Table
 
-
-@dataclass
+@dataclass(eq=False)
 class RunSummary:
+    """A run, its log and today's results, under the name by which the report shows it."""
+
     name: str
     run: Run
-    history: list[dict[str, Any]]
-    results: list[StoredResult]
+    history: list[LogLine]
+    current: CurrentResults
 
     @property
-    def shown(self) -> dict[str, StoredResult]:
-        """By checkpoint, the results in the run's most telling setting."""
-        matching = [result for result in reversed(self.results) if result.setting == self.results[0].setting]
-        return dict(sorted({result.checkpoint: result for result in matching}.items()))
+    def results(self) -> list[Result]:
+        """One for each checkpoint and setting, the most telling first."""
+        return self.current.results
+
+    @property
+    def leading_results(self) -> dict[str, Result]:
+        """The most telling result of each checkpoint."""
+        return dict(sorted({result.checkpoint: result for result in reversed(self.results)}.items()))
 
     @property
     def has_ams(self) -> bool:
-        return bool((self.run.config.options("ams") or {}).get("weight"))
+        """Whether it asks for AMS with a weight above 0."""
+        return bool((self.run.config.options(AMSPart.key) or {}).get("weight"))
 
     @property
     def method(self) -> str:
+        """Such as "trades + awp + ams"."""
+        if self.run.record.imported:
+            return f"imported from {Path(self.run.record.imported).name}"
         config = self.run.config
-        parts = [key for key in PARTS if config.options(key) is not None and key not in ("forgetting", "ams")]
-        return " + ".join([config.method, *parts, *(["ams"] if self.has_ams else [])])
+        parts = [key for key in config.parts if key not in (*self._observers, AMSPart.key)]
+        return " + ".join([config.method, *parts, *([AMSPart.key] if self.has_ams else [])])
 
-    @property
-    def at_chance(self) -> bool:
-        """No checkpoint is measurably better than always naming the commonest class."""
-        if self.results:
-            evaluations = [result.evaluation for result in self.shown.values()]
-            return all(e.intervals["clean"][0] <= np.bincount(e.labels).max() / e.images for e in evaluations)
-        scores, record = [line["val_clean"] for line in self.history if "val_clean" in line], self.run.record
-        return bool(scores) and wilson_interval(max(scores), len(record["held_out"]))[0] <= 1 / len(record["classes"])
+    @cached_property
+    def provenance(self) -> Provenance:
+        """All that decided its outcome. Parts that only observe did not."""
+        return self.run.provenance(without=self._observers)
+
+    @cached_property
+    def provenance_without_ams(self) -> Provenance:
+        """What its baseline must share with it."""
+        return self.run.provenance(without=[*self._observers, AMSPart.key])
+
+    @cached_property
+    def setting(self) -> str:
+        """The digest that its repetitions with other seeds share. An imported model has no repetitions."""
+        settings = {key: value for key, value in self.provenance.settings.items() if key != "seed"}
+        used = {name: content for name, content in self.provenance.contents.items() if content is not None}
+        from_the_seed = ("pseudo-labels", "class names")  # or implied by the images, and not in older records
+        contents = {name: content for name, content in used.items() if name not in from_the_seed}
+        return digest(settings, contents, self.run.record.imported and self.run.record.identity)
+
+    def input_paths(self) -> dict[str, Path | None]:
+        """Where its inputs other than the training set were, by their names in its record."""
+        config = self.run.config
+        return {"init weights": config.init, "generated images": config.generated.path if config.generated else None}
+
+    def unknown_inputs(self) -> list[str]:
+        """Those of them whose content its record does not hold."""
+        return [name for name, path in self.input_paths().items() if path and name not in self.run.record.contents]
 
     def remarks(self) -> list[str]:
-        config, lines = self.run.config, list(self.run.record["deviations"])
-        if self.at_chance:
-            lines.append("It did not train: its accuracy is at chance.")
-        if not self.run.finished:
-            lines.append(f"It is unfinished, at epoch {len(self.history)} of {config.epochs}.")
-        if config.select == "test":
-            lines.append("Its best checkpoint was selected on the test set, which flatters it.")
-        if not self.results and not config.pretrains:
-            lines.append("It has no test results yet: run ams eval.")
-        for checkpoint, result in self.shown.items():
-            lines += [f"{checkpoint}: robust accuracy may be overstated. {text}" for text in result.evaluation.findings]
-        return lines
+        """What a reader of its figures must know."""
+        run = self.run
+        lineages = self.current.lineages.values()
+        raised = {
+            "It did not train: its accuracy is at chance.": not self.results and self._validated_at_chance(),
+            f"It is unfinished, at epoch {len(self.history)} of {run.config.epochs}.": not run.finished,
+            "A checkpoint of it, or of its init, was selected on the test set, which flatters it.": any(
+                lineage.selected_on_test for lineage in lineages
+            ),
+            "It has seen generated images.": any(lineage.generated for lineage in lineages),
+            "Whether it was trained on any of the test images is unknown.": any(r.seen is None for r in self.results),
+            f"The content of its {' and '.join(self.unknown_inputs())} is unknown.": self.unknown_inputs(),
+            "It has no test results yet: run ams eval.": not self.results and not run.config.pretrains,
+        }
+        of_results = [remark for result in self.results for remark in result.remarks()]
+        applying = [text for text, applies in raised.items() if applies]
+        return list(dict.fromkeys([*run.record.deviations, *self.current.remarks, *applying, *of_results]))
 
     def standing(self) -> str | None:
+        """Its place on a leaderboard, if it has a result that could stand there."""
         for result in sorted(self.results, key=lambda each: each.checkpoint):
-            if result.dataset and leaderboard.why_not_comparable(result.evaluation, result.dataset) is None:
+            if self.run.finished and result.dataset and result.departure_from_protocol() is None:
                 place, entries = leaderboard.rank(result.evaluation, result.dataset)
                 board = f"{result.dataset} {result.evaluation.norm}"
                 return f"The {result.checkpoint} checkpoint would rank {place} of {entries} on {board}."
         return None
 
+    @property
+    def _observers(self) -> list[str]:
+        return [key for key, kind in self.run.config.parts.items() if kind.traits.observes_only]
 
-def summarise(folders: Sequence[Path]) -> list[RunSummary]:
-    runs = [Run.open(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-    uses = Counter(run.name for run in runs)
-    return [RunSummary(r.name if uses[r.name] == 1 else str(r.folder), r, r.history, stored_results(r)) for r in runs]
-
-
-def accuracy_table(named: Sequence[tuple[str, Sequence[StoredResult], str]]) -> Table:
-    """Percentages for each (name, its results, a note), with best minus final where both are there."""
-    attacks = list(dict.fromkeys(key for _, results, _ in named for each in results for key in each.evaluation.correct))
-    rows: list[list[Cell]] = []
-    for name, results, note in named:
-        figures: dict[str, list[float | None]] = {}
-        for result in results:
-            evaluation, accuracy = result.evaluation, result.evaluation.accuracy
-            shares = [*map(accuracy.get, attacks), evaluation.worst_case]
-            figures[result.checkpoint] = [None if share is None else 100 * share for share in shares]
-            low, high = wilson_interval(evaluation.worst_case, evaluation.images)
-            threat = f"{evaluation.norm} {format_radius(evaluation.eps)}"
-            context: list[Cell] = [f"{100 * low:.1f} to {100 * high:.1f}", threat, evaluation.images, note]
-            rows.append([name, result.checkpoint, *figures[result.checkpoint], *context])
-        if figures.keys() == {"best", "final"}:
-            gaps = [
-                None if a is None or b is None else a - b
-                for a, b in zip(figures["best"], figures["final"], strict=True)
-            ]
-            rows.append([name, "best - final", *gaps, None, None, None, None])
-    return Table(["run", "checkpoint", *attacks, "worst case", "95% interval", "threat", "images", "note"], rows)
+    def _validated_at_chance(self) -> bool:
+        record = self.run.record
+        scores = [line.get("val_balanced_clean", line["val_clean"]) for line in self.history if "val_clean" in line]
+        if not (scores and record.held_out):
+            return False
+        return wilson_interval(max(scores), len(record.held_out))[0] <= 1 / len(record.classes)
 
 
-def table_of(summaries: Sequence[RunSummary]) -> Table:
-    def note(summary: RunSummary) -> str:
-        flags = {
-            "did not train": summary.at_chance,
-            "selected on test": summary.run.config.select == "test",
-            "may be overstated": any(result.evaluation.findings for result in summary.shown.values()),
-        }
-        return ", ".join(text for text, raised in flags.items() if raised)
-
-    return accuracy_table([(summary.name, list(summary.shown.values()), note(summary)) for summary in summaries])
+def summarise(folders: Iterable[Path]) -> list[RunSummary]:
+    """A summary of each run in these folders."""
+    files = TodaysFiles()
+    summaries = [
+        RunSummary(name, run, run.history, files.results_of(run)) for name, run in runs_within(folders).items()
+    ]
+    for summary in summaries:
+        if summary.has_ams and summary.run.finished and not any(line["teachers"] for line in summary.history):
+            results = [replace(result, caveats=(*result.caveats, "no teacher joined")) for result in summary.results]
+            summary.current.results = results
+    return summaries

@@ -1,114 +1,181 @@
-"""Did AMS help? Paired comparisons between runs that differ in nothing else."""
+"""The answer for pairs of runs, from the very figures that the table shows; or the reason why there is none."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-from scipy import stats
-
-from ams_adapters.robustbench import Evaluation
-from ams_adapters.robustbench.result import Z_95
-from ams_bench.data.cache import digest
+from ams_addon.contract.errors import UserError, listed
+from ams_addon.evaluation.attacks import strength
+from ams_addon.evaluation.comparison import Comparison, compare
+from ams_addon.evaluation.result import Evaluation
+from ams_addon.evaluation.statistics import Outcome
 from ams_bench.report.summary import RunSummary
+from ams_bench.runs.folder import CHECKPOINTS
+from ams_bench.runs.results import OVERLAP_THAT_BARS_A_VERDICT, Result, Setting
 
 Pair = tuple[RunSummary, RunSummary]
-_ONE_SEED = {"better": "more robust", "worse": "less robust", "neutral": "not measurably different"}
-_SEVERAL_SEEDS = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference to"}
+
+_OF_A_CHECKPOINT = {"better": "more robust", "worse": "less robust", "neutral": "not measurably different"}
+_OF_THE_METHOD = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference to"}
 
 
-@dataclass
-class Difference:
-    """With AMS minus without, in points, and its 95% interval."""
+@dataclass(frozen=True)
+class VerdictRow:
+    """One checkpoint's comparison, the setting that it was made in, and notes on the results behind it."""
 
-    mean: float
-    low: float
-    high: float
-
-    @property
-    def tone(self) -> str:
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "neutral"
-
-    def __str__(self) -> str:
-        return f"{self.mean:+.2f} ({self.low:+.2f} to {self.high:+.2f})"
-
-
-def paired_difference(changes: np.ndarray) -> Difference:
-    """From [seeds, images] of -1, 0 and 1. The interval is the wider of that over images and that over seeds."""
-    seeds, images = changes.shape
-    # Half an imagined disagreement each way (Agresti and Min) keeps the interval honest when there are few.
-    half_width = Z_95 * math.sqrt((changes.mean(0).var() * images + 1) / (images + 2) ** 2)
-    if seeds > 1:
-        half_width = max(half_width, stats.t.ppf(0.975, seeds - 1) * stats.sem(changes.mean(1)))
-    mean = changes.mean()
-    return Difference(100 * mean, 100 * (mean - half_width), 100 * (mean + half_width))
+    comparison: Comparison
+    setting: Setting
+    notes: tuple[str, ...]
 
 
 @dataclass
 class Verdict:
+    """A sentence, and what it rests on.
+
+    Args:
+        title: names the runs.
+        sentence: the answer, or why there is none.
+        basis: the threat, the attacks and the images, and whatever limits the answer.
+        rows: by checkpoint, the second of each pair minus the first.
+        judged: the second run of each pair.
+        is_about_ams: the runs of a pair differ in nothing else.
+    """
+
     title: str
-    sentence: str
-    tone: str = "neutral"
+    sentence: str = ""
     basis: str = ""
-    rows: list[tuple[str, Difference, Difference]] = field(default_factory=list)  # checkpoint, robust, clean
+    rows: dict[str, VerdictRow] = field(default_factory=dict)
+    judged: Sequence[RunSummary] = ()
+    is_about_ams: bool = False
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """By checkpoint."""
+        return {checkpoint: row.comparison.robust.outcome for checkpoint, row in self.rows.items()}
+
+    @property
+    def outcome(self) -> Outcome:
+        """That of its checkpoints, where they do not contradict each other."""
+        decided = set(self.outcomes.values()) - {"neutral"}
+        return decided.pop() if len(decided) == 1 else "neutral"
+
+    def __str__(self) -> str:
+        comparisons = {checkpoint: row.comparison for checkpoint, row in self.rows.items()}
+        gains = [f"{checkpoint}: robust {each.robust}, clean {each.clean}" for checkpoint, each in comparisons.items()]
+        return "\n  ".join(filter(None, [f"{self.title}: {self.sentence}", *gains, self.basis]))
 
 
-def verdicts(summaries: Sequence[RunSummary]) -> list[Verdict]:
-    def identity(summary: RunSummary, *ignored: str) -> str:
-        settings = {k: v for k, v in summary.run.config.settings().items() if k not in ("data", "forgetting", *ignored)}
-        return digest(settings, summary.run.record["fingerprint"])
-
-    baselines = {identity(summary, "ams"): summary for summary in summaries if not summary.has_ams}
-    groups: dict[str, dict[int, Pair]] = defaultdict(dict)
-    for summary in summaries:
-        if summary.has_ams and (baseline := baselines.get(identity(summary, "ams"))):
-            groups[identity(summary, "seed")][summary.run.config.seed] = (baseline, summary)
-    return [_judge(list(pairs.values())) for pairs in groups.values()]
-
-
-def _judge(pairs: list[Pair]) -> Verdict:
-    title = f"{pairs[0][1].name} against {pairs[0][0].name}"
-    if len(pairs) > 1:
-        title += f", and the same pair for {len(pairs) - 1} more seed(s)"
-    runs = [summary for pair in pairs for summary in pair]
-    if failed := [summary.name for summary in runs if summary.at_chance]:
-        return Verdict(title, f"No verdict: {', '.join(failed)} did not train.")
-    verdict = Verdict(title, "No verdict yet: evaluate each run on the same images with ams eval.")
-    for checkpoint in ("best", "final"):
-        if evaluations := _comparable(runs, checkpoint):
-            attacks = [name for name in evaluations[0].correct if all(name in each.correct for each in evaluations)]
-            robust, clean = (_difference(evaluations, names) for names in (attacks, ["clean"]))
-            verdict.rows.append((checkpoint, robust, clean))
-            verdict.basis = f"Worst case of {', '.join(attacks[1:])} on {evaluations[0].images:,} test images."
-            if any(each.findings for each in evaluations):
-                return Verdict(title, "No verdict: an evaluation found signs that robust accuracy is overstated.")
-    if verdict.rows:
-        tones = {checkpoint: robust.tone for checkpoint, robust, _ in verdict.rows}
-        decided = set(tones.values()) - {"neutral"}
-        verdict.tone = decided.pop() if len(decided) == 1 else "neutral"
-        if len(pairs) == 1:
-            clauses = [f"the {name} checkpoint with AMS is {_ONE_SEED[tone]}" for name, tone in tones.items()]
-            verdict.sentence = f"In these two runs, {', and '.join(clauses)}."
-            verdict.basis += " With one seed this describes these checkpoints, not the method."
-        else:
-            clauses = [f"{_SEVERAL_SEEDS[tone]} the {name} checkpoint" for name, tone in tones.items()]
-            verdict.sentence = f"Over {len(pairs)} seeds, AMS {', and '.join(clauses)}."
+def judge_ams(pairs: Sequence[Pair]) -> Verdict:
+    """Did AMS help? `pairs` are (without, with), one for each seed."""
+    untaught = [second.name for _, second in pairs if not any(line["teachers"] for line in second.history)]
+    verdict = _judge(pairs, f"no teacher ever joined {listed(untaught)}" if untaught else None)
+    verdict.is_about_ams = True
+    if not verdict.rows:
+        return verdict
+    outcomes = verdict.outcomes.items()
+    if len(pairs) == 1:
+        clauses = [f"the {checkpoint} checkpoint with AMS is {_OF_A_CHECKPOINT[each]}" for checkpoint, each in outcomes]
+        verdict.sentence = f"In these two runs, {', and '.join(clauses)}."
+        verdict.basis += " With one seed this describes these checkpoints, not the method."
+    else:
+        clauses = [f"{_OF_THE_METHOD[each]} the {checkpoint} checkpoint" for checkpoint, each in outcomes]
+        verdict.sentence = f"Over {len(pairs)} seeds, AMS {', and '.join(clauses)}."
+    unknown = dict.fromkeys(name for pair in pairs for summary in pair for name in summary.unknown_inputs())
+    if unknown:
+        verdict.basis += f" Whether they had the same {' and '.join(unknown)} is unknown."
     return verdict
 
 
-def _comparable(runs: list[RunSummary], checkpoint: str) -> list[Evaluation]:
-    """One evaluation per run, all on the same images and with at least one attack in common."""
-    stored = [{r.setting: r.evaluation for r in reversed(run.results) if r.checkpoint == checkpoint} for run in runs]
-    for setting in (result.setting for result in runs[0].results):
-        found = [each[setting] for each in stored if setting in each]
-        if len(found) == len(runs) and set.intersection(*(set(each.attacks) for each in found)):
-            return found
-    return []
+def judge_two_models(pair: Pair, differences: Sequence[str]) -> Verdict:
+    """Is the second more robust than the first? `differences` say, in words, what sets them apart."""
+    verdict = _judge([pair], None)
+    if verdict.rows:
+        name = pair[1].name
+        clauses = [
+            f"{name}'s {checkpoint} checkpoint is {_OF_A_CHECKPOINT[each]}"
+            for checkpoint, each in verdict.outcomes.items()
+        ]
+        verdict.sentence = f"Of these two models, {', and '.join(clauses)}."
+        verdict.basis += f" What differs: {'; '.join(differences) or 'nothing that their records hold'}."
+    return verdict
 
 
-def _difference(evaluations: list[Evaluation], attacks: list[str]) -> Difference:
-    survived = np.array(
-        [np.logical_and.reduce([each.correct[name] for name in attacks]) for each in evaluations], float
+def _judge(pairs: Sequence[Pair], obstacle: str | None) -> Verdict:
+    title = f"{pairs[0][1].name} against {pairs[0][0].name}"
+    if len(pairs) > 1:
+        title += f", and the same pair for {len(pairs) - 1} more seed(s)"
+    verdict = Verdict(title, judged=[second for _, second in pairs])
+    runs = [summary for pair in pairs for summary in pair]
+    unfinished = [summary.name for summary in runs if not summary.run.finished]
+    if unfinished:
+        verdict.sentence = f"No verdict: {listed(unfinished)} is unfinished."
+        return verdict
+
+    reasons = {}
+    for checkpoint in CHECKPOINTS:
+        try:
+            if all(checkpoint in summary.run.checkpoints for summary in runs):
+                verdict.rows[checkpoint] = _compare_checkpoint(runs, checkpoint)
+        except UserError as reason:
+            reasons[checkpoint] = str(reason)
+    if not verdict.rows or obstacle:
+        verdict.sentence = f"No verdict: {obstacle if verdict.rows else next(iter(reasons.values()))}."
+        verdict.rows = {}
+        return verdict
+
+    bases = {checkpoint: row.comparison.basis for checkpoint, row in verdict.rows.items()}
+    sentences = [f"{name.capitalize()}: {text}" for name, text in bases.items()]
+    sentences = sentences if len(set(bases.values())) > 1 else list(bases.values())[:1]
+    sentences += [f"No verdict on the {checkpoint} checkpoint: {reason}." for checkpoint, reason in reasons.items()]
+    notes = dict.fromkeys(note for row in verdict.rows.values() for note in row.notes)
+    verdict.basis = " ".join([*sentences, *([f"Note: {', '.join(notes)}."] if notes else [])])
+    return verdict
+
+
+def _compare_checkpoint(runs: Sequence[RunSummary], checkpoint: str) -> VerdictRow:
+    """`runs` alternate between first and second. A `UserError` says why they cannot be compared."""
+    results = _in_one_setting(runs, checkpoint)
+    named = list(zip((summary.name for summary in runs), results, strict=True))
+    obstacles = {
+        "{} did not train: it is at chance": [name for name, each in named if each.at_chance],
+        "{} was trained on test images": [name for name, each in named if each.overlap > OVERLAP_THAT_BARS_A_VERDICT],
+        "there are signs that the robust accuracy of {} is overstated": [
+            n for n, each in named if each.evaluation.findings
+        ],
+        "the test images of {} are not today's; run ams eval": [n for n, each in named if each.standing == "unknown"],
+        "{} has faced a stronger attack than they have in common": [name for name, each in named if each.outdone],
+    }
+    for reason, names in obstacles.items():
+        if names:
+            raise UserError(reason.format(listed(names)))
+    evaluations = _under_the_same_attacks([result.evaluation for result in results])
+    notes = tuple(note for result in results for note in result.notes())
+    return VerdictRow(compare(evaluations[::2], evaluations[1::2]), results[0].setting, notes)
+
+
+def _in_one_setting(runs: Sequence[RunSummary], checkpoint: str) -> list[Result]:
+    """A result of each run, all on the same images under the same threat, and each with a white-box attack."""
+
+    def usable(summary: RunSummary) -> dict[Setting, Result]:
+        attacked = (result for result in summary.results if result.strength and result.evaluation.eps)
+        return {result.setting: result for result in attacked if result.checkpoint == checkpoint}
+
+    by_run = [usable(summary) for summary in runs]
+    for setting in by_run[0]:
+        if all(setting in results for results in by_run):
+            return [results[setting] for results in by_run]
+    raise UserError(
+        "evaluate each run with ams eval, on the same images and with a white-box attack at one radius above 0"
     )
-    return paired_difference(survived[1::2] - survived[::2])
+
+
+def _under_the_same_attacks(evaluations: list[Evaluation]) -> list[Evaluation]:
+    """Their worst cases, if they faced the same attacks; else the column of an attack that is the strongest of each."""
+    if all(each.attacks == evaluations[0].attacks for each in evaluations):
+        return evaluations
+    strongest = max(strength(each.attacks) for each in evaluations)
+    common = [name for name in evaluations[0].attacks if len({each.attacks.get(name) for each in evaluations}) == 1]
+    candidates = [name for name in common if strength([name]) == strongest]
+    if not candidates:
+        raise UserError("they have not faced the same attacks; evaluate each with the same ams eval options")
+    attack = min(candidates, key=lambda name: sum(each.accuracy[name] for each in evaluations))
+    return [each.under(attack) for each in evaluations]

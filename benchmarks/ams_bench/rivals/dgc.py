@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ams_addon.contract.options import Count, NonNegative
 from ams_addon.isolation import eval_mode
-from ams_addon.snapshot import frozen_copy, tensors_of
-from ams_addon.training import Result, ranks
-from ams_addon.training.engine import copy_tensors
+from ams_addon.modules import copy_tensors, tensors_of
+from ams_addon.runtime import ranks
+from ams_addon.teachers.copying import frozen_copy
+from ams_addon.training import Result, Traits
 from ams_bench.rivals.replay import ExperienceReplay
 from ams_bench.rivals.reservoir import Examples, examples_of, join, select
 from ams_bench.rivals.stages import StagedPart
@@ -23,18 +25,23 @@ class GradientCalibration(ExperienceReplay, StagedPart, key="dgc"):
     A stage's data are the adversarial examples of its last epoch.
     """
 
-    weight: float = 0.001
-    period: int = 200
+    weight: NonNegative = 0.001
+    period: Count = 200
+
+    traits = Traits(passes=9, staged=True)
 
     def setup(self) -> None:
+        """Make the anchor: the weights at which the estimate holds."""
         super().setup()
         self.anchor = frozen_copy(self.step.model).requires_grad_()
         self.estimate = [torch.zeros_like(parameter) for parameter in self.anchor.parameters()]
         self.drift = [torch.zeros_like(parameter) for parameter in self.anchor.parameters()]
-        self.finished_stages = self.steps = 0
+        self.finished_stages = 0
+        self.steps = 0
         self._stage_data: list[Examples] = []
 
     def edit_gradients(self) -> None:
+        """Follow the gradient's drift from the anchor, and add the estimate."""
         if not self.finished_stages:
             return
         replayed = self.buffer.sample(self.step.batch_size)
@@ -51,17 +58,20 @@ class GradientCalibration(ExperienceReplay, StagedPart, key="dgc"):
                 parameter.grad.add_(estimate, alpha=self.weight)
 
     def commit(self, result: Result) -> None:
+        """Collect the stage's data."""
         if self.ends_a_stage():
             self._stage_data.append(examples_of(result))
 
     def end_epoch(self) -> None:
+        """At a stage's end, average its gradient into the estimate."""
         if not self.ends_a_stage():
             return
-        data, self._stage_data = join(self._stage_data), []
+        data = join(self._stage_data)
+        self._stage_data = []
         self.buffer.offer(data)
         if not self.finished_stages:
             self._move_anchor()
-        ranks.adopt_first_ranks(list(self.anchor.buffers()))
+        ranks.broadcast_from_first(list(self.anchor.buffers()))
         self.finished_stages += 1
         torch._foreach_mul_(self.estimate, 1 - 1 / self.finished_stages)
         for rows in torch.arange(len(data["y"])).split(self.step.batch_size):
@@ -69,12 +79,15 @@ class GradientCalibration(ExperienceReplay, StagedPart, key="dgc"):
             torch._foreach_add_(self.estimate, self._gradient(self.anchor, select(data, rows)), alpha=share)
 
     def state_dict(self) -> dict[str, Any]:
+        """The buffer, the anchor, the estimate and the drift."""
         counts = {"finished_stages": self.finished_stages, "steps": self.steps}
         return super().state_dict() | counts | {"anchor": self.anchor.state_dict(), "sums": self.estimate + self.drift}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
         super().load_state_dict(state)
-        self.finished_stages, self.steps = state["finished_stages"], state["steps"]
+        self.finished_stages = state["finished_stages"]
+        self.steps = state["steps"]
         self.anchor.load_state_dict(state["anchor"])
         copy_tensors(self.estimate + self.drift, [tensor.to(self.step.device) for tensor in state["sums"]])
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ams_addon.contract.options import Count, Fraction, NonNegative
 from ams_addon.isolation import eval_mode
-from ams_addon.training import Result, ranks
-from ams_addon.training.engine import copy_tensors
+from ams_addon.modules import copy_tensors
+from ams_addon.runtime import ranks
+from ams_addon.training import Result, Traits
 from ams_bench.rivals.stages import StagedPart
 
 _GRADIENT_NUMBERS_AT_ONCE = 2**26
@@ -21,7 +23,8 @@ def fisher_sum(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def log_probability(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
-        return torch.func.functional_call(model, weights, (image[None],))[0].log_softmax(0).gather(0, label[None])[0]
+        logits = torch.func.functional_call(model, weights, (image[None],))[0]
+        return logits.log_softmax(0).gather(0, label[None])[0]
 
     sums = [torch.zeros_like(parameter) for parameter in parameters.values()]
     chunk = max(1, _GRADIENT_NUMBERS_AT_ONCE // sum(parameter.numel() for parameter in sums))
@@ -38,30 +41,38 @@ def fisher_sum(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 class ElasticWeightConsolidation(StagedPart, key="ewc"):
     """Ties each weight to its value at the last stage's end, by its Fisher information on `samples` fresh attacks."""
 
-    weight: float = 10.0
-    decay: float = 1.0
-    samples: int = 2048
+    weight: NonNegative = 10.0
+    decay: Fraction = 1.0
+    samples: Count = 2048
+
+    traits = Traits(staged=True)
 
     def setup(self) -> None:
+        """Make room for the Fisher information, and for the weights that it ties to."""
         self.fisher = [torch.zeros_like(parameter) for parameter in self.step.model.parameters()]
         self.anchor = [torch.zeros_like(parameter) for parameter in self.step.model.parameters()]
         self.active = False
 
     def signature(self) -> bool:
+        """Whether a stage has ended."""
         return self.active
 
     def edit_loss(self, result: Result) -> None:
+        """Add the penalty."""
         if self.active:
             triples = zip(self.fisher, self.step.model.parameters(), self.anchor, strict=True)
-            result.terms["ewc"] = self.weight * torch.stack([(f * (p - a).square()).sum() for f, p, a in triples]).sum()
+            penalties = [(fisher * (weight - anchor).square()).sum() for fisher, weight, anchor in triples]
+            result.terms["ewc"] = self.weight * torch.stack(penalties).sum()
 
     def end_epoch(self) -> None:
+        """At a stage's end, add its Fisher information and move the anchor."""
         if not self.ends_a_stage():
             return
-        step, count = self.step, 0
+        step = self.step
         fresh = [torch.zeros_like(total) for total in self.fisher]
-        wanted = math.ceil(self.samples / (step.batch_size * ranks.world_size()))
-        for batch in itertools.islice(step.batches.epoch(step.epoch, step.device), wanted):
+        count = 0
+        batches_wanted = math.ceil(self.samples / (step.batch_size * ranks.world_size()))
+        for batch in itertools.islice(step.batches.epoch(step.epoch, step.device), batches_wanted):
             step.objective.prepare(batch)
             x_adv = (batch.extras | step.objective.craft(batch))["x_adv"]
             torch._foreach_add_(fresh, fisher_sum(step.model, x_adv, batch.labels))
@@ -73,8 +84,10 @@ class ElasticWeightConsolidation(StagedPart, key="ewc"):
         self.active = True
 
     def state_dict(self) -> dict[str, Any]:
+        """The Fisher information and the anchor."""
         return {"active": self.active, "tensors": self.fisher + self.anchor}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
         self.active = state["active"]
         copy_tensors(self.fisher + self.anchor, [tensor.to(self.step.device) for tensor in state["tensors"]])

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.logits import predict_in_chunks
+from ams_addon.contract.options import Count, Natural, NonNegative
 from ams_addon.isolation import eval_mode
-from ams_addon.training import Batch, Result
-from ams_addon.training.checkpoint import WRITE_ONCE
+from ams_addon.storage.checkpoint import WRITE_ONCE
+from ams_addon.training import Batch, Result, Traits
 from ams_bench.rivals.reservoir import Examples, Reservoir, default_capacity, draw, examples_of, join, select
 from ams_bench.rivals.stages import StagedPart
 
@@ -21,21 +24,26 @@ def match_gradient(errors: Tensor, features: Tensor, picks: int) -> tuple[list[i
 
     Row i's last-layer gradient is the outer product of `errors[i]` and `features[i]`, which is never built.
     """
-    errors, features = errors.double(), features.double()
+    errors = errors.double()
+    features = features.double()
 
     def products(gradient: Tensor) -> Tensor:
         return ((errors @ gradient) * features).sum(1)
 
-    residual = total = errors.T @ features
-    with_total, chosen, weights = products(total), list[int](), errors.new_zeros(0)
+    total = errors.T @ features
+    products_with_total = products(total)
+    residual = total
+    chosen: list[int] = []
+    weights = errors.new_zeros(0)
     for _ in range(picks):
-        if (best := int(products(residual).argmax())) in chosen:
+        best = int(products(residual).argmax())
+        if best in chosen:
             break
         chosen.append(best)
         while chosen:
             gram = (errors[chosen] @ errors[chosen].T) * (features[chosen] @ features[chosen].T)
             gram.diagonal().add_(_RIDGE)
-            weights = torch.linalg.solve(gram, with_total[chosen])
+            weights = torch.linalg.solve(gram, products_with_total[chosen])
             if weights.min() >= 0:
                 break
             del chosen[int(weights.argmin())]
@@ -51,32 +59,40 @@ class GradientCoresetReplay(StagedPart, key="gcr"):
     Pursuit makes at most `picks` choices per class and stage; the rest of the budget is filled at random.
     """
 
-    capacity: int | None = None
-    logit_weight: float = 0.1
-    label_weight: float = 0.5
-    picks: int = 50
+    capacity: Count | None = None
+    logit_weight: NonNegative = 0.1
+    label_weight: NonNegative = 0.5
+    picks: Natural = 50
+
+    traits = Traits(passes=6, staged=True)
 
     def setup(self) -> None:
-        self._capacity = default_capacity(self.step) if self.capacity is None else self.capacity
-        self.candidates = Reservoir(self._capacity, self.step.seed)
+        """Start the first stage's candidates, and find the last layer."""
+        self._capacity = self.capacity or default_capacity(self.step)
         self.coreset: Examples = {}
-        self.finished_stages = self.past_count = 0
-        if not (linear := [module for module in self.step.model.modules() if isinstance(module, nn.Linear)]):
-            raise ValueError("GCR needs a model whose last layer is linear.")
-        self._last_layer = linear[-1]
+        self.finished_stages = 0
+        self.past_count = 0
+        self.candidates = self._new_candidates()
+        linear_layers = [module for module in self.step.model.modules() if isinstance(module, nn.Linear)]
+        if not linear_layers:
+            raise UserError("GCR needs a model whose last layer is linear.")
+        self._last_layer = linear_layers[-1]
 
     def prepare(self, batch: Batch) -> None:
+        """Draw two batches to replay, from the candidates and the coreset in proportion to what each has seen."""
         if len(self.candidates) + len(self.coreset.get("y", ())) < 2:
             return
+        fresh = round(self.step.batch_size * self.candidates.seen / (self.candidates.seen + self.past_count))
         for purpose in ("logits", "labels"):
-            fresh = round(self.step.batch_size * self.candidates.seen / (self.candidates.seen + self.past_count))
             pieces = [self.candidates.sample(fresh)] if len(self.candidates) else []
             if self.coreset:
                 pieces.append(draw(self.coreset, len(self.coreset["y"]), self.step.batch_size - fresh))
             batch.extras.update({f"gcr_{purpose}_{name}": tensor for name, tensor in join(pieces).items()})
 
     def edit_loss(self, result: Result) -> None:
-        if "gcr_logits_x" not in (batch := result.batch).extras:
+        """Add the distance from the stored logits on one batch, and the cross-entropy on the other."""
+        batch = result.batch
+        if "gcr_logits_x" not in batch.extras:
             return
         first, second = (self.step.engine(batch[name].float()) for name in ("gcr_logits_x", "gcr_labels_x"))
         distances = (first - batch["gcr_logits_z"]).square().mean(1)
@@ -85,12 +101,14 @@ class GradientCoresetReplay(StagedPart, key="gcr"):
         result.terms["gcr"] += self.label_weight * _weighted_mean(losses, batch["gcr_labels_weight"])
 
     def commit(self, result: Result) -> None:
+        """Offer the examples that the model got right as candidates."""
         examples = examples_of(result)
         ones = torch.ones_like(examples["y"])
         examples |= {"weight": ones.float(), "stage": ones * self.finished_stages}
         self.candidates.offer(select(examples, examples["z"].argmax(1) == examples["y"]))
 
     def end_epoch(self) -> None:
+        """At a stage's end, share the capacity between it and the earlier ones."""
         if not self.ends_a_stage() or not len(self.candidates):
             return
         generator = torch.Generator().manual_seed(self.step.seed + self.step.epoch)
@@ -99,19 +117,26 @@ class GradientCoresetReplay(StagedPart, key="gcr"):
         kept = [self._reduce(examples, share, generator) for examples in earlier]
         room = self._capacity - sum(len(examples["y"]) for examples in kept)
         self.coreset = join([*kept, self._reduce(self.candidates.contents(), room, generator)])
-        self.finished_stages, self.past_count = self.finished_stages + 1, self.past_count + self.candidates.seen
-        self.candidates = Reservoir(self._capacity, self.step.seed + self.finished_stages)
+        self.finished_stages += 1
+        self.past_count += self.candidates.seen
+        self.candidates = self._new_candidates()
 
     def state_dict(self) -> dict[str, Any]:
+        """The candidates, and the coreset, which is written once a stage."""
         counts = {"finished_stages": self.finished_stages, "past_count": self.past_count}
         return self.candidates.state_dict() | counts | {WRITE_ONCE: {f"gcr-{self.finished_stages}": self.coreset}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.finished_stages, self.past_count = state["finished_stages"], state["past_count"]
+        """Take over what `state_dict` returned."""
+        self.finished_stages = state["finished_stages"]
+        self.past_count = state["past_count"]
         (coreset,) = state[WRITE_ONCE].values()
         self.coreset = {name: tensor.to(self.step.device) for name, tensor in coreset.items()}
-        self.candidates = Reservoir(self._capacity, self.step.seed + self.finished_stages)
+        self.candidates = self._new_candidates()
         self.candidates.load_state_dict(state, self.step.device)
+
+    def _new_candidates(self) -> Reservoir:
+        return Reservoir(self._capacity, self.step.seed + self.finished_stages)
 
     def _reduce(self, examples: Examples, budget: int, generator: torch.Generator) -> Examples:
         if len(examples["y"]) <= budget:
@@ -129,14 +154,12 @@ class GradientCoresetReplay(StagedPart, key="gcr"):
             pieces.append(piece | {"weight": F.pad(weights, (0, limit - len(chosen)), value=1.0)})
         return join(pieces)
 
-    @torch.no_grad()
     def _gradient_factors(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        model = self.step.model
         features: list[Tensor] = []
-        with (
-            eval_mode(self.step.model),
-            self._last_layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])),
-        ):
-            logits = torch.cat([self.step.model(x.float()) for x in examples["x"].split(self.step.batch_size)])
+        noting_features = self._last_layer.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
+        with eval_mode(model), noting_features:
+            logits = predict_in_chunks(lambda x: model(x.float()), examples["x"], self.step.batch_size)
         classes = logits.shape[1]
         errors = self.label_weight * (logits.softmax(1) - F.one_hot(examples["y"], classes))
         errors += self.logit_weight * 2 / classes * (logits - examples["z"])

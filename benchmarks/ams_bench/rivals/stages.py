@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ams_addon.contract.options import Count
 from ams_addon.plugin import default_interval
 from ams_addon.training import Part
 
@@ -10,11 +11,7 @@ from ams_addon.training import Part
 class StagedPart(Part):
     """Splits the run into `stages` stages, as AMS does."""
 
-    stages: int = 10
-
-    def __post_init__(self) -> None:
-        if self.stages < 1:
-            raise ValueError(f"stages must be at least 1, not {self.stages}.")
+    stages: Count = 10
 
     def ends_a_stage(self) -> bool:
         """Whether this epoch ends a stage that another follows."""

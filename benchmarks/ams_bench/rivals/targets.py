@@ -7,22 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ams_addon.training import Batch, Part, Result, ranks
+from ams_addon.contract.errors import UserError
+from ams_addon.contract.options import Fraction, FractionOfRun, NonNegative
+from ams_addon.runtime import ranks
+from ams_addon.training import Batch, Order, Part, Result, Traits
 
 
 @dataclass(eq=False)
 class _RunningTargets(Part):
-    start: float = 0.45
-    momentum: float = 0.9
+    start: FractionOfRun = 0.45
+    momentum: Fraction = 0.9
+
+    traits = Traits(needs_indices=True, passes=1)
+
+    @property
+    def active(self) -> bool:
+        return self.step.epoch >= self.step.epochs_in(self.start)
 
     def setup(self) -> None:
-        if (samples := self.step.batches.samples) is None:
-            raise ValueError(f"{self.key} keeps a target per training image, which generated data rule out.")
-        self._samples = samples
+        if self.step.batches.samples is None:
+            raise UserError(f"{self.key} keeps a target per training image, and these batches have no indices.")
+        self._samples = self.step.batches.samples
         self.table: Tensor | None = None
 
     def signature(self) -> bool:
-        return self.step.epoch >= self.step.epochs_in(self.start)
+        return self.active
 
     def capturable(self) -> bool:
         return ranks.world_size() == 1
@@ -32,7 +41,8 @@ class _RunningTargets(Part):
         if self.table is None:
             self.table = probabilities.new_zeros(self._samples, probabilities.shape[1])
         rows = self.table[batch.indices]
-        rows = torch.where(rows.sum(1, keepdim=True) > 0, rows, initial).lerp(probabilities, 1 - self.momentum)
+        visited = rows.sum(1, keepdim=True) > 0
+        rows = torch.where(visited, rows, initial).lerp(probabilities, 1 - self.momentum)
         self.table.index_copy_(0, ranks.concatenate(batch.indices), ranks.concatenate(rows))
         return rows
 
@@ -47,10 +57,11 @@ class _RunningTargets(Part):
 class SelfAdaptiveTraining(_RunningTargets, key="sat"):
     """From the fraction `start` of the run, labels drift towards the model's clean predictions (Huang et al., 2020)."""
 
-    order = 20
+    order = Order.REPLACE_TARGETS
 
     def edit_loss(self, result: Result) -> None:
-        if not self.signature():
+        """Replace the "ce" term with one on the running targets, weighted by their confidence."""
+        if not self.active:
             return
         probabilities = self.step.objective.clean_logits(result).detach().softmax(1)
         one_hot = torch.zeros_like(probabilities).scatter_(1, result.batch.labels[:, None], 1.0)
@@ -67,29 +78,36 @@ class TemporalEnsembling(_RunningTargets, key="te"):
     The pull grows between the fractions `start` and `full` of the run, up to `weight`.
     """
 
-    weight: float = 300.0
-    full: float = 0.75
+    weight: NonNegative = 300.0
+    full: FractionOfRun = 0.75
 
     def setup(self) -> None:
+        """Keep the weight in a tensor, so that a recorded step follows it."""
         super().setup()
-        self._weight = torch.zeros((), device=self.step.device)  # a tensor, so that a recorded step follows it
+        self._weight = torch.zeros((), device=self.step.device)
 
     def begin_epoch(self) -> None:
-        first, last = self.step.epochs_in(self.start), self.step.epochs_in(self.full)
+        """Raise the weight along a Gaussian ramp."""
+        first = self.step.epochs_in(self.start)
+        last = self.step.epochs_in(self.full)
         remaining = max(last - self.step.epoch, 0) / max(last - first, 1)
         self._weight.fill_(self.weight * math.exp(-5 * remaining**2))
 
     def before_attack(self, batch: Batch) -> None:
-        if self.signature():
-            with torch.no_grad(), self.step.engine.frozen() as model:
+        """Update the batch's targets from the clean predictions."""
+        if self.active:
+            with torch.no_grad(), self.step.engine.for_attack() as model:
                 rows = self.update(batch, model(batch.x).softmax(1), 0.0)
             batch.extras["te_targets"] = rows / rows.sum(1, keepdim=True)
 
     def attack_loss(self, logits: Tensor, batch: Batch) -> Tensor | None:
+        """The pull on each sample, [batch]."""
         if "te_targets" not in batch.extras:
             return None
         return self._weight * (logits.softmax(1) - batch["te_targets"]).square().mean(1)
 
     def edit_loss(self, result: Result) -> None:
-        if (pull := self.attack_loss(result.outputs[self.step.objective.supervised], result.batch)) is not None:
+        """Add the pull."""
+        pull = self.attack_loss(result.outputs[self.step.objective.supervised], result.batch)
+        if pull is not None:
             result.terms["te"] = pull.mean()

@@ -1,66 +1,76 @@
 """Our evaluation against stock pyautoattack. These need a robust model, since broken images cost nothing more."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ams_adapters.datasets import Dataset
 from ams_adapters.robustbench import evaluate
-from ams_adapters.weights import load_model
+from ams_adapters.weights.ours import Weights
 from ams_addon.attacks import ThreatModel
+from ams_addon.contract.inputs import as_floats
 from ams_addon.isolation import forked_randomness
-from ams_addon.training.batches import as_floats
-from ams_bench.assembly import Split, build_trainer
-from ams_bench.config import make_config
-from ams_bench.data import load_dataset
-from ams_bench.progress import progress
-from ams_bench.recipes import resolve
-from ams_bench.runs import Run
-from ams_bench.speed.race import Comparison, Timing, Workload, timed
+from ams_addon.methods import PGDAT
+from ams_bench.output.progress import ProgressBar, without_notices
+from ams_bench.recipes.assembly import build_trainer
+from ams_bench.recipes.pieces import compose
+from ams_bench.recipes.schema import make_config
+from ams_bench.runs.folder import Run
+from ams_bench.runs.sources import DataSource
+from ams_bench.speed.race import Speedup, Timing, Workload, timed
+from ams_bench.training.inputs import gather_inputs
 
 _SLICES = 2  # the contenders take turns on slices of the images
+_STOCK = "stock pyautoattack"
+_OURS = {"autoattack": "standard AutoAttack", "fast": 'the attack "fast"'}
 
 
-def _subject(workload: Workload) -> tuple[nn.Module, Tensor, Tensor, ThreatModel]:
-    gpu = workload.device.type == "cuda"
-    if workload.run is not None:
-        run = Run.open(workload.run)
-        config, model = run.config, load_model(run.weights("best"))
-        dataset = load_dataset(config.dataset, config.data, config.image_size)
-    else:
-        assignments = [f"model={workload.model if gpu else 'small'}", "image_size=32", "epochs=8", "eps=0.15"]
-        config, dataset = make_config(resolve("digits-pgd", assignments)), load_dataset("digits", image_size=32)
-        trainer, spec = build_trainer(config, dataset, Split.of(config, dataset), workload.device)
-        trainer.fit()
-        model = spec.build().eval()
-        model.load_state_dict(trainer.best_state)
-    x, y = dataset.test_set(workload.images or (500 if gpu else 200))
-    return model.to(workload.device), as_floats(x).to(workload.device), y.to(workload.device), config.threat
-
-
-def evaluations(workload: Workload) -> Iterator[Comparison]:
-    import pyautoattack
-
-    model, x, y, threat = _subject(workload)
+def evaluations(workload: Workload) -> Iterator[Speedup]:
+    """Our AutoAttack and `fast`, each with the number of images that it left robust."""
+    weights, dataset, threat = _robust_model(workload)
+    model = weights.build().to(workload.device)
+    x, y = dataset.test_set(workload.images or (500 if workload.device.type == "cuda" else 200)).read()
+    slices = zip(as_floats(x).to(workload.device).chunk(_SLICES), y.to(workload.device).chunk(_SLICES), strict=True)
     torch.backends.cudnn.benchmark = False  # attacks shrink their batches as images fall
-    robust, seconds = (
-        dict.fromkeys(("stock", "autoattack", "fast"), 0),
-        dict.fromkeys(("stock", "autoattack", "fast"), 0.0),
-    )
+    robust: Counter[str] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
 
     def attack(name: str, images: Tensor, labels: Tensor) -> None:
-        if name != "stock":
-            robust[name] += int(evaluate(model, (images, labels), threat.norm, threat.eps, [name]).survivors.sum())
-            return
-        with forked_randomness():
-            suite = pyautoattack.AutoAttack(model, norm=threat.norm, eps=threat.eps, seed=0, device=workload.device)
-            robust[name] += int((suite.run_standard_evaluation(images, labels)[1] == labels).sum())
+        robust[name] += _count_robust(name, model, images, labels, threat)
 
-    with progress("attacks") as update:
-        for turn, (images, labels) in enumerate(zip(x.chunk(_SLICES), y.chunk(_SLICES), strict=True)):
-            update(turn, _SLICES)
-            for name in seconds:
-                seconds[name] += timed(lambda: attack(name, images, labels), workload.device)[0]  # noqa: B023
-    for name, title in (("autoattack", "standard AutoAttack"), ("fast", 'the attack "fast"')):
-        note = f"{robust[name]} against {robust['stock']} of {len(x)} images robust"
-        yield Comparison(title, Timing(seconds[name], 0, 0), "stock pyautoattack", Timing(seconds["stock"], 0, 0), note)
+    with ProgressBar("attacks") as bar:
+        for turn, (images, labels) in enumerate(slices):
+            bar.update(turn, _SLICES)
+            for name in (_STOCK, *_OURS):
+                seconds[name] += timed(partial(attack, name, images, labels), workload.device).seconds
+    for name, title in _OURS.items():
+        note = f"{robust[name]} against {robust[_STOCK]} of {len(x)} images robust"
+        yield Speedup(title, Timing(seconds[name]), _STOCK, Timing(seconds[_STOCK]), note)
+
+
+def _count_robust(attack: str, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> int:
+    if attack != _STOCK:
+        return int(evaluate(model, (x, y), threat.norm, threat.eps, [attack]).survivors.sum())
+    import pyautoattack
+
+    with forked_randomness():
+        suite = pyautoattack.AutoAttack(model, norm=threat.norm, eps=threat.eps, seed=0, device=x.device)
+        return int((suite.run_standard_evaluation(x, y)[1] == y).sum())
+
+
+def _robust_model(workload: Workload) -> tuple[Weights, Dataset, ThreatModel]:
+    """The workload's run, or else a model that is trained now, on enlarged digits."""
+    if workload.run is not None:
+        run = Run.open(workload.run)
+        dataset = DataSource.of(run.config).load(test_only=True).with_classes(run.record.classes)
+        return run.weights("best"), dataset, run.config.threat
+    model = workload.model if workload.device.type == "cuda" else "small"
+    config = make_config(compose(f"digits-{PGDAT.key}") | {"model": model, "image_size": 32, "epochs": 8, "eps": 0.15})
+    with without_notices():
+        dataset = DataSource.of(config).load()
+    trainer, spec = build_trainer(config, gather_inputs(config, dataset).inputs, workload.device)
+    trainer.fit()
+    return Weights(trainer.best_state, spec), dataset, config.threat

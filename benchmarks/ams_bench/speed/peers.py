@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ams_bench.speed.race import Work, Workload
+from ams_bench.speed.race import CLASSES, Work, Workload
 
 TORCHATTACKS_MISSING = "not installed: pip install --no-deps torchattacks"
-_EPS, _STEP, _STEPS = 8 / 255, 2 / 255, 10
+EPS = 8 / 255
+STEP_SIZE = 2 / 255
+_STEPS = 10
 
 
 def sgd(model: torch.nn.Module) -> torch.optim.Optimizer:
+    """The optimiser that our step has too."""
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
 
 
-def torchattacks_step(workload: Workload, tuned: bool) -> Work | None:
+def torchattacks_step(workload: Workload, *, tuned: bool) -> Work | None:
+    """A plain loop's step, or a `tuned` one's with autocast and channels-last. None without torchattacks."""
     try:
         import torchattacks
     except ImportError:
@@ -25,7 +29,8 @@ def torchattacks_step(workload: Workload, tuned: bool) -> Work | None:
     layout = torch.channels_last if tuned else torch.contiguous_format
     model: Any = workload.network()
     model.to(memory_format=layout)
-    optimizer, attack = sgd(model), torchattacks.PGD(model, _EPS, _STEP, _STEPS)
+    optimizer = sgd(model)
+    attack = torchattacks.PGD(model, EPS, STEP_SIZE, _STEPS)
     x, y = (tensor.to(workload.device) for tensor in workload.data())
     x = x.contiguous(memory_format=layout)
 
@@ -39,23 +44,24 @@ def torchattacks_step(workload: Workload, tuned: bool) -> Work | None:
     return workload.repeated(step)
 
 
-def art_trainer(workload: Workload, trades: bool) -> Any:
-    from art.attacks.evasion import ProjectedGradientDescent
+def art_trainer(workload: Workload, *, trades: bool) -> Any:
+    """ART's TRADES trainer, or its plain `AdversarialTrainer`."""
+    from art.attacks.evasion import ProjectedGradientDescent  # slow to import
     from art.defences.trainer import AdversarialTrainer, AdversarialTrainerTRADESPyTorch
     from art.estimators.classification import PyTorchClassifier
 
-    model, shape = workload.network(), (3, workload.image_size, workload.image_size)
-    classifier = PyTorchClassifier(model, torch.nn.CrossEntropyLoss(), shape, 10, sgd(model), clip_values=(0, 1))
+    model = workload.network()
+    shape = (3, workload.image_size, workload.image_size)
+    classifier = PyTorchClassifier(model, torch.nn.CrossEntropyLoss(), shape, CLASSES, sgd(model), clip_values=(0, 1))
     options = {"max_iter": _STEPS, "num_random_init": 1, "batch_size": workload.batch_size, "verbose": False}
-    attack = ProjectedGradientDescent(classifier, eps=_EPS, eps_step=_STEP, **options)
-    return (
-        AdversarialTrainerTRADESPyTorch(classifier, attack, 6.0)
-        if trades
-        else AdversarialTrainer(classifier, attack, 1)
-    )
+    attack = ProjectedGradientDescent(classifier, eps=EPS, eps_step=STEP_SIZE, **options)
+    if trades:
+        return AdversarialTrainerTRADESPyTorch(classifier, attack, beta=6.0)
+    return AdversarialTrainer(classifier, attack, ratio=1)
 
 
 def art_steps(trainer: Any, workload: Workload) -> Work:
+    """One timing's steps, as one epoch of an ART trainer."""
     x, y = (tensor.numpy() for tensor in workload.data(workload.steps))
 
     def fit() -> None:

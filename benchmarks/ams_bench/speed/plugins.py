@@ -9,33 +9,32 @@ from torch.nn import functional as F
 
 from ams_addon import AMS
 from ams_bench.speed import peers
-from ams_bench.speed.race import Comparison, Workload, race
+from ams_bench.speed.race import CLASSES, Speedup, Workload, race
+
+_NEVER = 10**9
 
 
-def _teach(ams: AMS, teachers: int) -> None:
-    for _ in range(teachers):
-        ams.end_epoch()
-    ams.bank.interval = 10**9
-
-
-def art_trainers(workload: Workload) -> Iterator[Comparison]:
-    from ams_adapters.art import with_ams
+def art_trainers(workload: Workload) -> Iterator[Speedup]:
+    """ART's TRADES with four teachers, with and without `fast`, against stock ART."""
+    from ams_adapters.art import with_ams  # slow to import
 
     trainers: dict[str, Any] = {"stock": peers.art_trainer(workload, trades=True)}
     for name, fast in (("ART's TRADES with four teachers", False), ("the same with fast=True", True)):
         trainers[name] = with_ams(peers.art_trainer(workload, trades=True), interval=1, fast=fast)
-        _teach(trainers[name].ams, 4)
+        _fill_bank(trainers[name].ams, teachers=4)
     timings = race("art", {name: peers.art_steps(trainer, workload) for name, trainer in trainers.items()}, workload)
     for name in list(trainers)[1:]:
-        yield Comparison(name, timings[name], "stock ART without AMS", timings["stock"])
+        yield Speedup(name, timings[name], "stock ART without AMS", timings["stock"])
 
 
-def teacher_loss(workload: Workload) -> Iterator[Comparison]:
+def teacher_loss(workload: Workload) -> Iterator[Speedup]:
+    """`ams.loss` against the loop that a user would write."""
     model = workload.network()
     x, y = (tensor.to(workload.device) for tensor in workload.data())
-    logits = torch.randn(len(x), 10, device=workload.device, requires_grad=True)
-    ams, copies = AMS(model, interval=1, dtype=torch.bfloat16), [copy.deepcopy(model).eval() for _ in range(9)]
-    _teach(ams, 9)
+    logits = torch.randn(len(x), CLASSES, device=workload.device, requires_grad=True)
+    ams = AMS(model, interval=1, dtype=torch.bfloat16)
+    _fill_bank(ams, teachers=9)
+    copies = [copy.deepcopy(model).eval() for _ in range(9)]
 
     def plain_loop() -> torch.Tensor:
         with torch.no_grad():
@@ -46,4 +45,11 @@ def teacher_loss(workload: Workload) -> Iterator[Comparison]:
 
     contenders = {"ours": workload.repeated(lambda: ams.loss(x, logits, y)), "plain": workload.repeated(plain_loop)}
     timings = race("teachers", contenders, workload)
-    yield Comparison("ams.loss, nine bf16 teachers", timings["ours"], "a float32 loop over copies", timings["plain"])
+    yield Speedup("ams.loss, nine bf16 teachers", timings["ours"], "a float32 loop over copies", timings["plain"])
+
+
+def _fill_bank(ams: AMS, teachers: int) -> None:
+    """Take that many snapshots, and no more later."""
+    for _ in range(teachers):
+        ams.end_epoch()
+    ams.load_state_dict(ams.state_dict() | {"interval": _NEVER})

@@ -11,16 +11,19 @@ from torch import Tensor, nn
 
 from ams_adapters.networks import ModelSpec
 from ams_addon.isolation import forked_randomness
-from ams_addon.training.acceleration import STEPS_THAT_REPAY_A_GRAPH
-from ams_bench.devices import start_device
-from ams_bench.progress import progress
-from ams_bench.tables import Cell
+from ams_addon.runtime.acceleration import STEPS_THAT_REPAY_A_GRAPH
+from ams_bench.output.progress import ProgressBar
+from ams_bench.output.tables import Cell
 
 Work = Callable[[], object]
+
+CLASSES = 10
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The job that every contender does. `run` and `images` are for the suite of attacks."""
+
     device: torch.device
     model: str
     batch_size: int
@@ -29,13 +32,8 @@ class Workload:
     run: Path | None = None
     images: int | None = None
 
-    @classmethod
-    def on_this_machine(
-        cls, model: str, batch_size: int | None, image_size: int, rounds: int, run: Path | None, images: int | None
-    ) -> "Workload":
-        device = start_device()
-        ModelSpec(model)
-        return cls(device, model, batch_size or (128 if device.type == "cuda" else 32), image_size, rounds, run, images)
+    def __post_init__(self) -> None:
+        ModelSpec(self.model)
 
     @property
     def steps(self) -> int:
@@ -43,28 +41,45 @@ class Workload:
         return STEPS_THAT_REPAY_A_GRAPH if self.device.type == "cuda" else 1
 
     def network(self) -> nn.Module:
+        """A fresh model on the device, the same each time."""
         with forked_randomness(0):
-            return ModelSpec(self.model, image_size=self.image_size, mean=(0.5,), std=(0.25,)).build().to(self.device)
+            return ModelSpec(self.model, CLASSES, self.image_size, mean=(0.5,), std=(0.25,)).build().to(self.device)
 
     def data(self, batches: int = 1) -> tuple[Tensor, Tensor]:
-        """Random images: the time of a step does not depend on what they show."""
+        """Random images and labels, on the CPU. The time of a step does not depend on what they show."""
+        count = batches * self.batch_size
         with forked_randomness(0):
-            count = batches * self.batch_size
-            return torch.rand(count, 3, self.image_size, self.image_size), torch.arange(count) % 10
+            return torch.rand(count, 3, self.image_size, self.image_size), torch.arange(count) % CLASSES
 
-    def repeated(self, work: Work) -> Work:
-        return lambda: [work() is None for _ in range(self.steps)]
+    def repeated(self, step: Work) -> Work:
+        """The work of one timing."""
+
+        def work() -> None:
+            for _ in range(self.steps):
+                step()
+
+        return work
 
 
 @dataclass
 class Timing:
+    """A measurement.
+
+    Args:
+        seconds: its length.
+        peak_bytes: on a GPU, beyond what was allocated before.
+        warm_up: the seconds that the first call took beyond the others, for compilation, capture and checks.
+    """
+
     seconds: float
-    warm_up: float  # what the first call took beyond the others: compilation, capture, checks
-    peak_bytes: int  # on a GPU, beyond what was allocated before
+    peak_bytes: int = 0
+    warm_up: float = 0.0
 
 
 @dataclass
-class Comparison:
+class Speedup:
+    """Our time beside another contender's, which is None if that is not installed."""
+
     name: str
     ours: Timing
     against: str
@@ -72,36 +87,42 @@ class Comparison:
     note: str = ""
 
     def row(self) -> list[Cell]:
-        notes = [self.note, f"warm-up {self.ours.warm_up:.1f} s" if self.ours.warm_up >= 0.5 else ""]
-        if self.ours.peak_bytes and self.theirs:
-            notes.append(f"peak {self.ours.peak_bytes / 2**20:.0f} against {self.theirs.peak_bytes / 2**20:.0f} MiB")
-        theirs = [1000 * self.theirs.seconds, self.theirs.seconds / self.ours.seconds] if self.theirs else [None, None]
-        return [self.name, 1000 * self.ours.seconds, self.against, *theirs, "; ".join(filter(None, notes))]
+        """Its line of the table."""
+        ours = self.ours
+        theirs = self.theirs
+        notes = [self.note, f"warm-up {ours.warm_up:.1f} s" if ours.warm_up >= 0.5 else ""]
+        if ours.peak_bytes and theirs:
+            notes.append(f"peak {ours.peak_bytes / 2**20:.0f} against {theirs.peak_bytes / 2**20:.0f} MiB")
+        compared = [1000 * theirs.seconds, theirs.seconds / ours.seconds] if theirs else [None, None]
+        return [self.name, 1000 * ours.seconds, self.against, *compared, "; ".join(filter(None, notes))]
 
 
-def timed(work: Work, device: torch.device) -> tuple[float, int]:
-    """Seconds, and peak bytes on a GPU."""
-    if gpu := device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-    held, started = torch.cuda.memory_allocated() if gpu else 0, time.perf_counter()
+def timed(work: Work, device: torch.device) -> Timing:
+    """One call of `work`, to the end of whatever it queued on a GPU."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        work()
+        return Timing(time.perf_counter() - started)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    started = time.perf_counter()
     work()
-    if gpu:
-        torch.cuda.synchronize()
-    return time.perf_counter() - started, torch.cuda.max_memory_allocated() - held if gpu else 0
+    torch.cuda.synchronize()
+    return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated() - held)
 
 
 def race(title: str, contenders: Mapping[str, Work], workload: Workload) -> dict[str, Timing]:
     """The median time of one step. Each contender runs `workload.steps` of them a call."""
     torch.backends.cudnn.benchmark = True  # for the peers as well
-    samples: dict[str, list[tuple[float, int]]] = {name: [] for name in contenders}
-    with progress(title) as update:
+    samples: dict[str, list[Timing]] = {name: [] for name in contenders}
+    with ProgressBar(title) as bar:
         for turn in range(workload.rounds + 1):
-            update(turn, workload.rounds + 1)
+            bar.update(turn, workload.rounds + 1)
             for name, work in contenders.items():
                 samples[name].append(timed(work, workload.device))
     timings = {}
-    for name, ((first, peak), *rest) in samples.items():
-        median = statistics.median(seconds for seconds, _ in rest)
-        timings[name] = Timing(median / workload.steps, first - median, peak)
+    for name, (first, *rest) in samples.items():
+        median = statistics.median(sample.seconds for sample in rest)
+        timings[name] = Timing(median / workload.steps, first.peak_bytes, warm_up=first.seconds - median)
     return timings

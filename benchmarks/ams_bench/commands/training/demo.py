@@ -1,0 +1,24 @@
+"""`ams demo`."""
+
+from pathlib import Path
+
+from ams_bench.commands.options import Out, resumable
+
+_RUNS = {"without-ams": "digits-pgd", "with-ams": "digits-pgd-ams"}
+
+
+def command(out: Out = Path("runs/demo")) -> None:
+    """Train with and without AMS on embedded digits, attack both, and report. Works offline."""
+    from ams_bench.evaluating.request import EvaluationRequest
+    from ams_bench.evaluating.targets import evaluate_run
+    from ams_bench.recipes.pieces import read_recipe
+    from ams_bench.report.page import check_report_path, show_report
+    from ams_bench.training.configuring import configure
+    from ams_bench.training.job import train
+
+    check_report_path(out / "report.html")
+    with resumable():
+        for name, recipe in _RUNS.items():
+            run = train(configure(read_recipe(recipe), out / name), out / name)
+            evaluate_run(run, EvaluationRequest(attacks=("pgd20", "cw20", "fast")))
+    show_report([out / name for name in _RUNS], out / "report.html")

@@ -1,0 +1,1 @@
+"""What the command shows and hands over: progress, tables, TensorBoard, error lines and output files."""

@@ -1,0 +1,1 @@
+"""A run's folder, its typed records, and the results stored in it."""

@@ -1,0 +1,1 @@
+"""A model to use: a RobustBench submission, a portable file, or predictions."""

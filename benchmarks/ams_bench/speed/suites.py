@@ -1,0 +1,35 @@
+"""The suites by name, and the table that they fill."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from ams_addon.contract.errors import unknown
+from ams_addon.training import Acceleration
+from ams_bench.devices import device_name
+from ams_bench.output.progress import say
+from ams_bench.output.tables import Table
+from ams_bench.speed import advcl, attacks, plugins, steps
+from ams_bench.speed.race import Speedup, Workload
+
+SIGNATURE = ("against", "times as fast")
+SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
+    "step": steps.against_peers,
+    "art": plugins.art_trainers,
+    "teachers": plugins.teacher_loss,
+    "attacks": attacks.evaluations,
+    "methods": steps.each_method,
+    "advcl": advcl.pretraining_step,
+}
+
+
+def run_suites(names: Sequence[str], workload: Workload) -> Table:
+    """Print what is measured on, and return a row for each comparison."""
+    for name in set(names) - SUITES.keys():
+        raise unknown("suite", name, SUITES)
+    device = workload.device
+    hardware = device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    say(f"{hardware}; torch {torch.__version__}; {Acceleration.for_hardware(device, steps=10**6)}")
+    say(f"{workload.model}, {workload.image_size} pixels, batch {workload.batch_size}; medians of {workload.rounds}")
+    rows = [speedup.row() for name in names for speedup in SUITES[name](workload)]
+    return Table(["ours", "ms", "against", "ms", "times as fast", "note"], rows, SIGNATURE)

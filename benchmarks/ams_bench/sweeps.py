@@ -1,0 +1,132 @@
+"""Trains and evaluates every cell of a grid, here or on a cluster."""
+
+import itertools
+import math
+import re
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ams_adapters.datasets import Dataset
+from ams_addon.contract.errors import UserError, unknown
+from ams_addon.storage.digest import digest
+from ams_bench.evaluating.request import EvaluationRequest
+from ams_bench.evaluating.targets import evaluate_run
+from ams_bench.output.errors import is_mendable, one_line
+from ams_bench.output.progress import say, without_notices
+from ams_bench.recipes.parsing import Settings, parse_assignment
+from ams_bench.recipes.pieces import Recipe, merge
+from ams_bench.recipes.schema import make_config
+from ams_bench.runs.sources import DataSource
+from ams_bench.training.configuring import configure
+from ams_bench.training.job import train
+
+MAX_CELLS = 10_000
+_CLUSTERS = ("slurm", "local")
+
+
+@dataclass
+class SweepJob:
+    """One cell of the grid: a run to train in `folder`, and how to evaluate it."""
+
+    folder: Path
+    recipe: Recipe
+    request: EvaluationRequest
+
+    def __call__(self, loaded: dict[DataSource, Dataset] | None = None) -> str | None:
+        """Train and evaluate, with data that may be `loaded` already. Returns the reason for a failure."""
+        try:
+            config = configure(self.recipe, self.folder)
+            run = train(config, self.folder, (loaded or {}).get(DataSource.of(config)))
+            if not config.pretrains:
+                with without_notices():
+                    evaluate_run(run, self.request)
+        except Exception as error:  # the other cells go on
+            if not is_mendable(error):
+                traceback.print_exc()
+            say(f"{self.folder.name} failed: {one_line(error)}")
+            return one_line(error)
+        return None
+
+    def checkpoint(self) -> Any:
+        """submitit calls this to requeue a pre-empted job, which then resumes."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def plan(recipe: Recipe, grids: Sequence[str], out: Path, request: EvaluationRequest) -> list[SweepJob]:
+    """A job for each combination, with its settings validated before any starts."""
+    axes = [_axis(grid) for grid in grids]
+    if len({axis[0].partition("=")[0] for axis in axes}) < len(axes):
+        raise UserError("Each key can be swept only once. List all its values in one --grid.")
+    count = math.prod(map(len, axes))
+    if count > MAX_CELLS:
+        raise UserError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+    jobs = []
+    for choices in itertools.product(*axes):
+        jobs.append(SweepJob(out / _folder_name(choices), recipe.with_assignments(choices), request))
+        request.threat(make_config(jobs[-1].recipe.settings()).threat)
+    return jobs
+
+
+def check_data(jobs: Sequence[SweepJob]) -> dict[DataSource, Dataset]:
+    """Refuse data that a cell could train on but not be evaluated on. Returns the last data set that it read."""
+    configs = [make_config(job.recipe.settings()) for job in jobs]
+    loaded = {}
+    for source in dict.fromkeys(DataSource.of(config) for config in configs if not config.pretrains):
+        loaded = {source: source.load()}
+        loaded[source].test_set()
+    return loaded
+
+
+def run_jobs(jobs: Sequence[SweepJob], out: Path, cluster: str | None, resources: Sequence[str]) -> dict[str, str]:
+    """The failures, by cell. `cluster` is submitit's: "slurm", or "local" for subprocesses."""
+    if cluster not in (None, *_CLUSTERS):
+        raise unknown("cluster", cluster, _CLUSTERS)
+    loaded = check_data(jobs)
+    outcomes = [job(loaded) for job in jobs] if cluster is None else _submit(jobs, out / "jobs", cluster, resources)
+    return {job.folder.name: reason for job, reason in zip(jobs, outcomes, strict=True) if reason}
+
+
+def _submit(jobs: Sequence[SweepJob], logs: Path, cluster: str, resources: Sequence[str]) -> list[str | None]:
+    import submitit
+
+    defaults: Settings = {"timeout_min": 24 * 60, "gpus_per_node": int(cluster == "slurm")}
+    try:
+        executor = submitit.AutoExecutor(logs, cluster=cluster)
+        executor.update_parameters(**reduce(merge, map(parse_assignment, resources), defaults))
+    except (RuntimeError, NameError) as error:
+        raise UserError(f"Cannot submit to {cluster}: {error}") from error
+    submitted = executor.submit_array(list(jobs))
+    say(f"Submitted {len(submitted)} job(s). Their logs are in {logs}.")
+    crashes = [job.exception() for job in submitted]
+    return [one_line(crash) if crash else job.result() for job, crash in zip(submitted, crashes, strict=True)]
+
+
+def _axis(grid: str) -> list[str]:
+    """`key=a,b` becomes `key=a` and `key=b`. Commas inside brackets belong to a value."""
+    key, equals, text = grid.partition("=")
+    values = [value.strip() for value in re.split(r",(?![^\[\]{}]*[\]}])", text) if value.strip()]
+    if not equals or not values:
+        raise UserError(f"Expected --grid KEY=VALUE,VALUE, not {grid!r}.")
+    if key.strip() == "model":
+        values = [name for value in values for name in _models(value)]
+    return [f"{key.strip()}={value}" for value in dict.fromkeys(values)]
+
+
+def _models(pattern: str) -> list[str]:
+    if not pattern.startswith("timm/") or not set("*?[") & set(pattern):
+        return [pattern]
+    from ams_adapters.timm import expand  # slow to import
+
+    return [f"timm/{name}" for name in expand(pattern.removeprefix("timm/"))]
+
+
+def _folder_name(choices: Sequence[str]) -> str:
+    exact = "_".join(choices).replace("=timm/", "=timm-")
+    safe = re.sub(r"[^\w.=+-]", "-", exact)
+    return safe if safe == exact and len(safe) <= 120 else f"{safe[:110]}-{digest([exact])[:6]}"

@@ -1,0 +1,1 @@
+"""`ams train`: from a recipe to a configuration, its inputs, and a finished run."""
