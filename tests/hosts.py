@@ -4,8 +4,8 @@ import logging
 
 import lightning
 import numpy as np
-import pytest
 import torch
+import torchattacks
 from art.attacks.evasion import ProjectedGradientDescent
 from art.data_generators import NumpyDataGenerator
 from art.defences import trainer as art
@@ -104,7 +104,7 @@ def our_pgd(model):
 
 def torchattacks_host(name, ams):
     model = Net(dropout=0.2)
-    attack = getattr(pytest.importorskip("torchattacks"), name)(model, eps=EPS, steps=2)
+    attack = getattr(torchattacks, name)(model, eps=EPS, steps=2)
     return LoopHost(model, wrap_attack(attack), ams)
 
 
@@ -169,7 +169,7 @@ def build_host(name, folder, ams):
 HOSTS = [
     *(f"art:{kind}" for kind in ART_TRAINERS),
     *(f"art-generator:{kind}" for kind in ART_TRAINERS if kind != "madry"),
-    *(pytest.param(f"torchattacks:{name}", marks=pytest.mark.full) for name in ("PGD", "PGDL2", "TPGD")),
+    *(f"torchattacks:{name}" for name in ("PGD", "PGDL2", "TPGD")),
     "timm",
     "lightning",
 ]

@@ -95,12 +95,17 @@ def assert_gradients(model, expected, tolerance=1e-5):
 
 
 def quick_config(recipe, data, *assignments):
-    from ams_bench.config import make_config
-    from ams_bench.recipes import resolve
+    from ams_bench.recipes.pieces import read_recipe
+    from ams_bench.training.configuring import configure
 
     small = [f"data={data}", "epochs=2", "batch_size=60", "eps=0.05", "accelerate=false"]
     if not recipe.endswith(("slf", "alf", "aff", "alf-ams", "aff-ams")):
         small += ["model=small", "pretrained=false"]
     if not recipe.endswith("slf"):
         small += ["attack.steps=1"]
-    return make_config(resolve(recipe, [*small, *assignments]))
+    return configure(read_recipe(recipe, [*small, *assignments]))
+
+
+def force_bf16(monkeypatch, available):
+    """Make the default path that of a CPU with, or without, bf16 instructions."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: available)

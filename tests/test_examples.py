@@ -14,15 +14,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("art_trades.py", "teachers=3"),
         ("lightning_module.py", "teachers=3"),
         ("timm_trainer.py", "'pgd5'"),
-        *(
-            pytest.param(f"torchattacks_loop.py {name}", "teachers=3", marks=pytest.mark.full)
-            for name in ("PGD", "PGDL2", "TPGD")
-        ),
+        *((f"torchattacks_loop.py {name}", "teachers=3") for name in ("PGD", "PGDL2", "TPGD")),
     ],
 )
 def test_the_example_runs(command, printed, monkeypatch, capsys, tmp_path):
-    if "torchattacks" in command:
-        pytest.importorskip("torchattacks")
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", command.split())

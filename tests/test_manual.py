@@ -13,9 +13,9 @@ import torch
 import typer.main
 
 from ams_addon.training import Part
-from ams_bench.cli import app
-from ams_bench.config import make_config
-from ams_bench.recipes import resolve
+from ams_bench.commands import app
+from ams_bench.recipes.pieces import read_recipe
+from ams_bench.recipes.schema import make_config
 from hosts import ART_TRAINERS, X, Y, classifier, our_pgd
 from support import Net
 
@@ -34,20 +34,8 @@ def commands(language):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ams ")]
 
 
-def marks_for(code):
-    return [pytest.mark.full] if "import torchattacks" in code else []
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        pytest.param(code, id=page + "-torchattacks" * len(marks_for(code)), marks=marks_for(code))
-        for page, code in blocks("python")
-    ],
-)
+@pytest.mark.parametrize("code", [pytest.param(code, id=page) for page, code in blocks("python")])
 def test_python_blocks(code, tmp_path, monkeypatch):
-    if marks_for(code):
-        pytest.importorskip("torchattacks")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Part, "registry", dict(Part.registry))
     model = Net()
@@ -93,13 +81,13 @@ def test_bash_blocks_on_small_data(digits_file, tmp_path, monkeypatch):
 def test_commands_that_need_downloads_a_cluster_or_hours_at_least_parse(words):
     context = typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
     if "recipe" in context.params:
-        make_config(resolve(context.params["recipe"], context.params["assignments"] or []))
+        make_config(read_recipe(context.params["recipe"], context.params["assignments"] or []).settings())
 
 
 def test_yaml_blocks_are_recipes(tmp_path):
     for _, text in blocks("yaml"):
         (tmp_path / "recipe.yaml").write_text(text)
-        assert make_config(resolve(str(tmp_path / "recipe.yaml"))).epochs
+        assert make_config(read_recipe(str(tmp_path / "recipe.yaml")).settings()).epochs
 
 
 def test_links_lead_somewhere():

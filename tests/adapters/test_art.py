@@ -9,6 +9,7 @@ from art.defences import trainer as art
 from torch import nn
 
 from ams_adapters.art import with_ams, without_ams
+from ams_addon import UserError
 from ams_addon.methods import PGDAT, TRADES, AWPPart
 from ams_addon.training import Acceleration
 from hosts import ART_TRAINERS, EPS, art_pgd, classifier
@@ -24,7 +25,7 @@ def build(kind, model=None, folder=None, **options):
 def test_the_default_interval_comes_from_the_first_fit():
     trainer = build("trades")
     assert with_ams(trainer) is trainer
-    with pytest.raises(ValueError, match="interval= or epochs="):
+    with pytest.raises(UserError, match="interval= or epochs="):
         trainer.fit(X, Y, nb_epochs=1)
     trainer.fit(X, Y)
     assert (trainer.ams.bank.interval, len(trainer.ams.bank)) == (2, 10)
@@ -34,9 +35,9 @@ def test_the_wrap_can_be_undone_and_leaves_nothing_behind_even_after_a_failure()
     trainer = build("trades")
     model, attributes = trainer.classifier.model, set(vars(trainer))
     with_ams(trainer, interval=1, fast=True)
-    with pytest.raises(ValueError, match="already has AMS"):
+    with pytest.raises(UserError, match="already has AMS"):
         with_ams(trainer)
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, UserError)):
         trainer.fit(X[:, :, :5], Y, nb_epochs=1)
     without_ams(trainer)
     assert set(vars(trainer)) == attributes and trainer.classifier.model is model
@@ -54,7 +55,7 @@ def test_the_wrap_can_be_undone_and_leaves_nothing_behind_even_after_a_failure()
     ],
 )
 def test_a_trainer_to_which_ams_does_not_apply_is_refused_at_once(trainer, message):
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises(UserError, match=message):
         with_ams(trainer())
 
 
@@ -83,15 +84,15 @@ def test_a_convolutional_sequential_works_where_art_crashes(kind):
 @pytest.mark.parametrize("clip_values", [(0, 1), None])
 def test_a_default_radius_of_8_on_unit_images_is_refused_with_the_cure(clip_values):
     target = classifier(clip_values=clip_values)
-    with pytest.raises(ValueError, match="8/255"):
+    with pytest.raises(UserError, match="8/255"):
         with_ams(art.AdversarialTrainerMadryPGD(target)).fit(X, Y)
-    with pytest.raises(ValueError, match="8/255"):
+    with pytest.raises(UserError, match="8/255"):
         with_ams(art.AdversarialTrainerFBFPyTorch(target)).fit_generator(NumpyDataGenerator(X, Y, 8))
     with_ams(art.AdversarialTrainerMadryPGD(classifier(clip_values=(0, 255)), max_iter=1)).fit(255 * X, Y, nb_epochs=2)
 
 
 @pytest.mark.parametrize("kind", ART_TRAINERS)
-def test_fast_trains_with_every_trainer(kind, tmp_path, caplog):
+def test_fast_trains_with_every_trainer(kind, tmp_path, caplog, bf16):
     x, y = (tensor.numpy() for tensor in digits(200))
     trainer = with_ams(build(kind, folder=tmp_path), fast=True)
     trainer.fit(x, y, batch_size=20, nb_epochs=4)

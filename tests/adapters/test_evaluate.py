@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +14,17 @@ from sklearn.datasets import load_sample_image
 from torch import nn
 
 from ams_adapters.networks import ModelSpec
-from ams_adapters.robustbench import Evaluation, evaluate, evaluate_corruptions, radius_curve, steps_curve, suite
+from ams_adapters.robustbench import Evaluation, evaluate, evaluate_corruptions, radius_curve, steps_curve
 from ams_adapters.robustbench.protocols import CORRUPTIONS
 from ams_adapters.weights import load_model
+from ams_addon import UserError
+from problems import linear_problem
 from support import Net, digits, same_state
-
-
-def linear_problem(classes, norm, count=40):
-    """A linear model, labels that it gets right, a radius, and exactly which images no attack can break."""
-    model, x = nn.Sequential(nn.Flatten(), nn.Linear(64, classes)), 0.25 + 0.5 * torch.rand(count, 1, 8, 8)
-    model[1].bias.data = -model[1].weight.data.sum(1) / 2
-    logits, weight = model(x).detach().double(), model[1].weight.detach().double()
-    y = logits.argmax(1)
-    dual = (weight[y, None] - weight).norm(p=1 if norm == "Linf" else 2, dim=2)
-    distances = ((logits.amax(1, keepdim=True) - logits) / dual).nan_to_num(torch.inf).amin(1)
-    eps = distances.sort().values[count * 3 // 4 - 1 : count * 3 // 4 + 1].mean().item()
-    return model, x, y, eps, (distances > eps).numpy()
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 @pytest.mark.parametrize("classes", [2, 10, 100])
-def test_fast_finds_a_linear_models_closed_form_and_nothing_claims_more(norm, classes):
+def test_fast_finds_a_linear_models_closed_form_and_nothing_claims_more(norm, classes, bf16):
     model, x, y, eps, robust = linear_problem(classes, norm, 200)
     result = evaluate(model, (x, y), norm, eps, ["pgd20", "cw20", "fast"])
     assert result.accuracy["clean"] == 1 and np.array_equal(result.correct["fast"], robust) and not result.findings
@@ -61,83 +50,12 @@ def test_autoattack_finds_it_too_and_only_the_standard_suite_has_its_name(norm, 
     assert sys.gettrace() is tracer
 
 
-class Masks(nn.Module):
-    def __init__(self, model, mask):
-        super().__init__()
-        self.model, self.mask = model, mask
-
-    def forward(self, x):
-        return self.mask(self.model, x)
-
-
-MASKS = {
-    "zero": lambda model, x: model((x * 1e4).round() / 1e4),
-    "nan": lambda model, x: model(x) + 0 * (x - x.detach()).abs().sqrt().sum(),
-    "reversed": lambda model, x: model(2 * x.detach() - x),
-}
-
-
-@pytest.mark.parametrize("mask", MASKS)
-def test_masked_gradients_are_caught_and_fast_falls_back_to_the_full_suite(mask):
-    model, x, y, eps, _ = linear_problem(10, "Linf", 24)
-    with pytest.warns(UserWarning, match="overstated"):
-        fooled = evaluate(Masks(model, MASKS[mask]), (x, y), "Linf", 3 * eps, ["pgd20"])
-        result = evaluate(Masks(model, MASKS[mask]), (x, y), "Linf", 3 * eps, ["fast"])
-    truth = evaluate(model, (x, y), "Linf", 3 * eps, ["fast"]).worst_case
-    assert fooled.findings and fooled.worst_case > truth + 0.2
-    assert "autoattack" in result.accuracy and result.accuracy["fast"] <= truth + 0.05
-
-
-def test_saturated_logits_blind_pgd_but_not_fast():
-    model, x, y, eps, robust = linear_problem(10, "Linf")
-    saturated = Masks(model, lambda inner, images: 1e6 * inner(images))
-    with pytest.warns(UserWarning, match="cross_entropy is NaN for 0 and zero"):
-        evaluate(saturated, (x, y), "Linf", eps, ["pgd20"])
-    assert np.array_equal(evaluate(saturated, (x, y), "Linf", eps, ["fast"]).survivors, robust)
-
-
-def test_transfer_scores_the_target_and_is_reported_when_it_beats_the_white_box():
-    model, x, y, eps, _ = linear_problem(10, "Linf")
-    with pytest.warns(UserWarning) as caught:
-        result = evaluate(
-            Masks(model, MASKS["reversed"]), (x, y), "Linf", eps, ["cw20", "transfer-cw20"], surrogate=model
-        )
-    assert any("Transfer" in str(each.message) for each in caught)
-    assert result.accuracy["transfer-cw20"] == evaluate(model, (x, y), "Linf", eps, ["cw20"]).accuracy["cw20"]
-
-
 def test_the_undefended_resnet_of_pyautoattack_has_no_robustness():
     model = load_model(Path(pyautoattack.__file__).parent / "examples" / "model_test.pt", ModelSpec("resnet18"))
     photo = torch.tensor(load_sample_image("china.jpg").copy()).permute(2, 0, 1) / 255
     x = torch.stack([photo[:, row : row + 128 : 4, 300:428:4] for row in range(0, 300, 50)])
     result = evaluate(model, (x, model(x).argmax(1)), attacks=["pgd20", "autoattack", "fast"])
     assert result.accuracy == {"clean": 1, "pgd20": 0, "autoattack": 0, "fast": 0}
-
-
-def test_an_example_outside_the_ball_does_not_count(monkeypatch):
-    model, x, y, eps, robust = linear_problem(10, "Linf")
-    monkeypatch.setattr(suite, "margin_search", lambda quick, exact, x, *_: x.flip(0) * 3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert evaluate(model, (x, y), "Linf", eps, ["fast"]).correct["fast"][robust].all()
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda model, x, y: (model, (x - 0.5) / 0.1, y), "normalise inside the model"),
-        (lambda model, x, y: (model, x * torch.nan, y), "NaN"),
-        (lambda model, x, y: (model, x, y + 10), "not a class"),
-        (lambda model, x, y: (model, x[:, :, :3], y), "cannot take images"),
-        (lambda model, x, y: (nn.Sequential(model, nn.Softmax(1)), x, y), "probabilities"),
-        (lambda model, x, y: (Masks(model, lambda m, v: m(v + 0.1 * torch.randn_like(v))), x, y), "random"),
-        (lambda model, x, y: (Masks(model, lambda m, v: m(v).detach()), x, y), "no gradient"),
-    ],
-)
-def test_causes_of_inflation_are_refused(spoil, message):
-    model, x, y = spoil(*linear_problem(10, "Linf")[:3])
-    with pytest.raises(ValueError, match=message):
-        evaluate(model, (x, y), attacks=["pgd20"])
 
 
 def test_a_model_in_train_mode_is_evaluated_in_eval_mode_and_left_as_it_was():
@@ -198,7 +116,7 @@ def test_corruptions_are_scored_by_kind_and_severity(tmp_path):
     )
     labels = np.tile(np.arange(10) % 4, 5).astype(np.uint8)
     np.save(tmp_path / "labels.npy", labels)
-    with pytest.raises(FileNotFoundError, match="lacks 15"):
+    with pytest.raises(UserError, match="lacks 15"):
         evaluate_corruptions(model, tmp_path)
     for name, block in zip(CORRUPTIONS, images, strict=True):
         np.save(tmp_path / f"{name}.npy", block)
@@ -206,9 +124,3 @@ def test_corruptions_are_scored_by_kind_and_severity(tmp_path):
     np.testing.assert_allclose(
         list(evaluate_corruptions(model, tmp_path, 6).values()), right.reshape(15, 5, 10)[..., :6].mean(2)
     )
-
-
-def test_a_weak_attacks_ordinary_misses_are_not_taken_for_masking():
-    model, x, y, eps, robust = linear_problem(10, "Linf", 200)
-    result = evaluate(model, (x, y), "Linf", eps, ["pgd5"])
-    assert result.worst_case > robust.mean() + 0.02 and not result.findings

@@ -14,6 +14,7 @@ from ams_adapters.robustbench import evaluate, imagenet_test_set, import_robustb
 from ams_adapters.robustbench.protocols import CORRUPTIONS, PREPROCESSINGS
 from ams_adapters.robustbench.release import package_folder
 from ams_adapters.weights import load_model
+from ams_addon import UserError
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.methods import PGDAT
 from ams_addon.training import Batches, Pool, Trainer
@@ -83,9 +84,9 @@ def test_a_zoo_name_is_evaluated_from_a_local_file(tmp_path, monkeypatch):
     torch.save(ours.state_dict(), path)
     assert evaluate(name, (x, ours(x).argmax(1)), attacks=[]).accuracy == {"clean": 1}
     path.write_text("<html>Quota exceeded</html>")
-    with pytest.raises(ValueError, match="web page"):
+    with pytest.raises(UserError, match="web page"):
         load_zoo_model(name)
-    with pytest.raises(ValueError, match=f"Did you mean '{name}'"):
+    with pytest.raises(UserError, match=f"Did you mean '{name}'"):
         load_zoo_model("Addepalli2022Eficient_RN18")
 
 

@@ -7,7 +7,7 @@ from timm.data import Mixup
 from timm.utils import ModelEmaV3
 
 from ams_adapters.timm import create_model
-from ams_addon import AMS
+from ams_addon import AMS, UserError
 from ams_addon.attacks import PGD
 from support import ams_oracle, nudge
 
@@ -34,7 +34,7 @@ def test_each_family_suits_small_images_and_can_be_attacked_and_taught(name):
     for size, side in zip((32, 64), FAMILIES[name], strict=True):
         with torch.device("meta"):
             model = create_model(name, image_size=size).eval()
-            features = model.net.forward_features(model._resized(torch.rand(2, 3, size, size)))
+            features = model.net.forward_features(model.resized(torch.rand(2, 3, size, size)))
         assert features.shape[1 if features.ndim == 3 else 2] == side
     model, x = create_model(name), torch.rand(2, 3, 32, 32)
     ams = AMS(model, interval=1)
@@ -49,7 +49,7 @@ def test_resnet18_becomes_the_cifar_resnet18():
 
 
 def test_a_mistyped_name_gets_the_nearest():
-    with pytest.raises(ValueError, match="Did you mean 'convnext_atto'"):
+    with pytest.raises(UserError, match="Did you mean 'convnext_atto'"):
         create_model("convnext_ato")
 
 

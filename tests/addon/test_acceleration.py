@@ -4,7 +4,8 @@ from torch import nn
 
 from ams_addon.attacks import PGD
 from ams_addon.methods import TRADES, AMSPart
-from ams_addon.training import Acceleration, cpu
+from ams_addon.runtime import cpu
+from ams_addon.training import Acceleration
 from support import Net, digits, make_step
 
 X, Y = digits(16)
@@ -48,7 +49,7 @@ def test_the_start_up_check_drops_only_what_fails_and_disturbs_nothing(build, ke
 
 
 def test_a_new_teacher_causes_no_new_compilation(monkeypatch):
-    from ams_addon.training import engine
+    from ams_addon.runtime import engine
 
     graphs, compile_for_real = [], torch.compile
 
@@ -102,7 +103,7 @@ def test_the_cpus_chunks_and_detours_compute_the_same_function(build, split, mon
     model, x, sizes = build().eval(), X.clone().requires_grad_(), []
     expected = model(x)
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    with TUNED.engine(model).frozen() as frozen:
+    with TUNED.engine(model).for_attack() as frozen:
         logits = frozen(x)
     assert (max(sizes) < len(X)) == split
     torch.testing.assert_close(logits, expected, atol=0.03, rtol=0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from ams_addon import UserError
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.methods import AMSPart
 from ams_addon.methods.advcl import (
@@ -59,7 +60,7 @@ def test_conversion_back_gives_the_chosen_branchs_outputs(branch):
     plain = Net().eval()
     plain.load_state_dict(from_tribn(model, branch).state_dict())
     assert torch.equal(plain(x), model(x))
-    with pytest.raises(ValueError, match="BatchNorm"):
+    with pytest.raises(UserError, match="BatchNorm"):
         to_tribn(Net(batchnorm=False))
 
 

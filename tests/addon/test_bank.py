@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from ams_addon import AMS, StageTeacherBank
+from ams_addon import AMS, StageTeacherBank, UserError
 from ams_addon.plugin import LONG_EPOCH_STEPS
 from support import Net, ams_oracle, digits, nudge
 
@@ -51,7 +51,7 @@ def test_state_loads_safely_into_a_fresh_bank_and_keeps_its_place_in_the_stage()
 
 def test_a_state_that_does_not_fit_is_refused_and_the_bank_kept():
     bank, outputs = filled(Net(), 1, interval=1)
-    with pytest.raises(ValueError, match="upgrade"):
+    with pytest.raises(UserError, match="Upgrade"):
         bank.load_state_dict(bank.state_dict() | {"version": 2})
     with pytest.raises(RuntimeError, match="size mismatch"):
         bank.load_state_dict(filled(Net(classes=3), 2, interval=1)[0].state_dict())
@@ -86,7 +86,7 @@ def test_activation_memory_does_not_grow_with_teachers():
 
 
 def test_a_bank_that_cannot_fit_is_refused_at_set_up():
-    with pytest.raises(MemoryError, match="max_teachers"):
+    with pytest.raises(UserError, match="max_teachers"):
         AMS(nn.Linear(1000, 1000), interval=1, epochs=10**7)
 
 
@@ -107,7 +107,7 @@ def test_ams_is_the_weighted_loss_of_its_bank():
 
 def test_the_defaults_teach():
     assert [AMS(Net(), epochs=epochs).bank.interval for epochs in (3, 20, 200)] == [1, 2, 20]
-    with pytest.raises(ValueError, match=r"interval= .* or epochs="):
+    with pytest.raises(UserError, match=r"interval= .* or epochs="):
         AMS(Net())
     with pytest.warns(UserWarning, match="No teacher will join"):
         AMS(Net(), epochs=1)
@@ -117,7 +117,7 @@ def test_the_defaults_teach():
     "options", [{"interval": 0}, {"interval": 1.5}, {"weight": -1}, {"max_teachers": 0}, {"temperature": 0}]
 )
 def test_bad_options_are_refused(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises(UserError, match=next(iter(options))):
         AMS(Net(), **{"interval": 1} | options)
 
 
@@ -132,6 +132,6 @@ def test_a_forgotten_end_epoch_is_noticed(steps):
 
 
 def test_importing_the_package_loads_no_optional_library():
-    code = "import sys, torch, numpy; before = set(sys.modules); import ams_addon; print(*(set(sys.modules) - before))"
+    code = "import sys, torch, numpy; before = set(sys.modules); from ams_addon import *; print(*(set(sys.modules) - before))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names) <= {"ams_addon", "torch", "numpy"}

@@ -4,7 +4,8 @@ import torch
 from torch.nn import functional as F
 from torchvision.transforms import functional as reference
 
-from ams_addon.training import Batches, MixedBatches, Pool, Schedule, augment
+from ams_addon.data import augment
+from ams_addon.training import Batches, MixedBatches, Pool, Schedule
 
 
 def numbered(count, label=0):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ams_addon import rlc_kd_loss
+from ams_addon import UserError, rlc_kd_loss
 from support import ams_oracle
 
 
@@ -155,5 +155,5 @@ def test_temperature_and_reductions():
 )
 def test_bad_input_is_named(spoil, message):
     student, teachers, _ = problem()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         rlc_kd_loss(*spoil(student, teachers, torch.arange(6) % 5))

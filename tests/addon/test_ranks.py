@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from ams_adapters.robustbench import evaluate
-from ams_addon import AMS
+from ams_addon import AMS, UserError
 from ams_addon.attacks import PGD
 from ams_addon.methods import TRADES, AMSPart, AWPPart
 from ams_addon.methods.advcl import contrastive_loss
@@ -60,7 +60,7 @@ def observe(rank, world):
         expected = copy.deepcopy(sharded).eval()(X).detach()
         if hasattr(fsdp, "fully_shard"):
             fsdp.fully_shard(sharded, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-            with pytest.raises(ValueError, match="factory="):
+            with pytest.raises(UserError, match="factory="):
                 AMS(sharded, interval=1)
             bank = AMS(sharded, interval=1, factory=Net).bank
             bank.end_epoch()

@@ -1,33 +1,23 @@
 import copy
-import os
-import signal
+import itertools
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ams_addon.attacks import PGD, ThreatModel
-from ams_addon.forgetting import ForgettingTracker, forgetting_scores
-from ams_addon.methods import PGDAT, AMSPart
-from ams_addon.training import Acceleration, Batches, Pool, Schedule, Trainer
-from ams_addon.training.stopping import Stopped
-from support import Net, digits, same_state
-
-X, Y = digits(400)
-THREAT = ThreatModel("Linf", 0.05)
+from ams_addon import UserError
+from ams_addon.forgetting import ForgettingTracker
+from ams_addon.methods import AMSPart
+from ams_addon.training import Batches, Pool
+from support import Net, same_state
+from trainers import X, Y, trainer_for
 
 
-def trainer_for(parts=(), model=None, lr=0.1, **options):
-    torch.manual_seed(0)
-    model = model or Net(dropout=0.1)
-    defaults = {"batches": Batches(Pool(X[:300], Y[:300]), 50), "epochs": 4, "validation": (X[300:], Y[300:])}
-    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
-    return Trainer(model, PGDAT(PGD(THREAT, 2)), parts, optimizer=optimizer, schedule=Schedule(), **defaults | options)
-
-
-def test_it_learns_logs_and_keeps_the_best_epoch():
+def test_it_learns_logs_and_keeps_the_best_epoch(bf16):
     trainer, states = trainer_for([AMSPart(interval=2)], epochs=6), []
+    assert trainer.step.acceleration.bf16 == bf16
     random_state = torch.get_rng_state()
     history = trainer.fit(on_epoch=lambda _: states.append(copy.deepcopy(trainer.step.model.state_dict())))
     assert [line["teachers"] for line in history] == [0, 0, 1, 1, 2, 2]
@@ -47,43 +37,9 @@ def test_idle_ams_and_the_tracker_leave_training_bit_identical(part):
 def test_any_data_loader_will_do(caplog):
     loader = DataLoader(TensorDataset(X[:301], Y[:301].int()), batch_size=50, shuffle=True)
     history = trainer_for(batches=loader).fit()
-    assert history[-1]["val_clean"] > 0.5 and history[-1]["train_images"] == 300 and "batch of one" in caplog.text
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_cleanly_and_the_run_resumes_exactly(tmp_path, number):
-    unbroken, first = trainer_for([AMSPart(interval=1)]), trainer_for([AMSPart(interval=1)], folder=tmp_path)
-    unbroken.fit()
-    handler, steps = signal.getsignal(number), iter(range(100))
-    with pytest.raises(Stopped, match="Epoch 2 is saved"):
-        first.fit(on_step=lambda: next(steps) == 14 and os.kill(os.getpid(), number))
-    written = (tmp_path / "frozen" / "ams-teacher-1.pt").stat().st_mtime_ns
-    resumed = trainer_for([AMSPart(interval=1)], folder=tmp_path, acceleration=Acceleration())
-    assert resumed.step.acceleration == first.step.acceleration
-    resumed.fit()
-    assert same_state(resumed.step.model.state_dict(), unbroken.step.model.state_dict())
-    assert (tmp_path / "frozen" / "ams-teacher-1.pt").stat().st_mtime_ns == written
-    assert signal.getsignal(number) == handler
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
-    def fill_the_disk(record):
-        if record["epoch"] == 2:
-            (tmp_path / "checkpoint.pt.partial").symlink_to("/dev/full")
-
-    if not os.path.exists("/dev/full"):  # noqa: PTH110
-        pytest.skip("needs /dev/full")
-    with pytest.raises(OSError, match="disk full"):
-        trainer_for([AMSPart(interval=1)], folder=tmp_path).fit(on_epoch=fill_the_disk)
-    resumed = trainer_for([AMSPart(interval=1)], folder=tmp_path)
-    assert len(resumed.history) == 2 and len(resumed.fit()) == 4
-
-
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
-    trainer = trainer_for(folder=tmp_path)
-    with pytest.raises(FloatingPointError, match=r"epoch 2. Epoch 1 is saved"):
-        trainer.fit(on_epoch=lambda _: trainer.step.model.linear.bias.data.fill_(torch.inf))
-    assert trainer_for(folder=tmp_path).step.model.linear.bias.isfinite().all()
+    assert (
+        history[-1]["val_clean"] > 0.5 and history[-1]["train_images"] == 300 and "batch of one sample" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,30 +51,60 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_
     ],
 )
 def test_faults_are_named_before_training(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         trainer_for(**options)
 
 
-def test_forgetting_scores_of_a_worked_example():
-    final = [0.8836, 0.9143, 0.8921, 0.9065, 0.9021]
-    scores = forgetting_scores([*([1.0] * stage for stage in range(1, 5)), final])
-    assert scores == pytest.approx({"faa": 0.8997, "ff": 0.1009, "ff_tabulated": 0.1003}, abs=5e-5)
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda x, y: {"image": x, "label": y, "name": ["a"] * len(x)},
+        lambda x, y: (x, torch.eye(10)[y]),
+        lambda x, y: {"pixel_values": x, "labels": y[:, None]},
+    ],
+)
+def test_dict_batches_and_one_hot_labels_train_as_plain_ones(collate):
+    pairs = list(zip(X.split(50), Y.split(50), strict=True))
+    plain, other = (trainer_for(batches=each, epochs=1) for each in (pairs, list(itertools.starmap(collate, pairs))))
+    assert plain.fit()[0]["loss"] == other.fit()[0]["loss"]
 
 
-def test_the_tracker_scores_each_stages_examples_with_each_later_model():
-    tracker, models = ForgettingTracker(stages=2, size=600), []
-    trainer = trainer_for([tracker], acceleration=Acceleration())
-    trainer.fit(on_epoch=lambda _: models.append(copy.deepcopy(trainer.step.model).eval()))
-    expected = [
-        [(models[epoch - 1](x).argmax(1) == y).float().mean().item() for x, y in tracker.sets[:stage]]
-        for stage, epoch in ((1, 2), (2, 4))
-    ]
-    assert tracker.matrix() == expected and 0 < len(tracker.sets[0][1]) < len(tracker.sets[1][1]) < 600
-    for example in tracker.forgotten():
-        assert [int(p.argmax()) == example["label"] for p in example["probabilities"]] == [True, False]
+@pytest.mark.parametrize(
+    ("build", "unit"),
+    [
+        (lambda sgd: torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 3), "epoch"),
+        (lambda sgd: torch.optim.lr_scheduler.OneCycleLR(sgd, 0.2, total_steps=12), "step"),
+    ],
+)
+def test_a_torch_scheduler_gives_the_rates_of_a_plain_loop(build, unit):
+    reference = torch.optim.SGD([torch.zeros(1)], lr=0.1, momentum=0.9)
+    scheduler, expected = build(reference), []
+    for step in range(1, 13):
+        expected.append(reference.param_groups[0]["lr"])
+        reference.step()
+        if unit == "step" or step % 4 == 0:
+            scheduler.step()
+    model, used = Net(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    schedule = build(optimizer)
+    optimizer.register_step_pre_hook(lambda *_: used.append(optimizer.param_groups[0]["lr"]))
+    options = {"batches": Batches(Pool(X, Y), 100), "epochs": 3, "schedule": schedule}
+    Trainer(model, PGDAT(PGD(THREAT, 1)), optimizer=optimizer, **options).fit()
+    assert used == pytest.approx(expected)
 
 
-def test_the_tracker_keeps_only_what_was_right_when_it_was_made():
-    tracker = ForgettingTracker(stages=1, size=300)
-    trainer_for([tracker], Net(batchnorm=False), lr=0.0, epochs=1, acceleration=Acceleration()).fit()
-    assert tracker.matrix() == [[1.0]]
+def test_the_model_is_handed_back_in_its_own_layout(bf16):
+    model = nn.Sequential(nn.Conv2d(1, 3, 3, padding=1), nn.Conv2d(3, 1, 3, padding=1), Net())
+    memory = model[1].weight.data_ptr()
+    trainer_for(model=model, epochs=1).fit()
+    assert model[1].weight.data_ptr() == memory and safetensors.torch.save(model.state_dict())
+
+
+class NanGradient(Net):
+    def forward(self, x):
+        return super().forward(x + 0 * (x - x.detach()).abs().sqrt())
+
+
+def test_a_model_whose_input_gradients_are_nan_stops():
+    with pytest.raises(UserError, match="gradient is NaN"):
+        trainer_for(model=NanGradient()).fit()

@@ -1,7 +1,6 @@
 """The commands, as a user types them."""
 
 import csv
-import shlex
 import subprocess
 import sys
 
@@ -9,27 +8,12 @@ import pytest
 import torch
 
 from ams_adapters.weights import read_weights
-from ams_bench.__main__ import main
-from ams_bench.runs import Run
+from ams_bench.runs.folder import Run
 
 SMALL = "--set epochs=2 --set batch_size=60 --set attack.steps=1 --set eps=0.05"
 
 
-@pytest.fixture
-def ams(monkeypatch, capsys, tmp_path, digits_file):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["ams", *shlex.split(line.replace("DATA", str(digits_file)))])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert bool(stop.value.code) == fails, stop.value.code
-        return capsys.readouterr().out + str(stop.value.code or "")
-
-    return run
-
-
-def test_train_eval_report(ams, tmp_path):
+def test_train_eval_report(ams, tmp_path, bf16):
     for name, recipe in (("a", "cifar10-trades"), ("b", "cifar10-trades-ams")):
         assert "left" in ams(f"train {recipe} --data DATA --set model=small {SMALL} --set epochs=5 --out {name}")
         output = ams(f"eval {name} --attacks pgd5,CW5 --surrogate a --images 40")
@@ -42,7 +26,7 @@ def test_train_eval_report(ams, tmp_path):
     ams("eval b/best.safetensors --data DATA --attacks pgd5 --eps 0.05 --out file.csv")
     rows = [(tmp_path / name).read_text().splitlines()[1].split(",")[2:] for name in ("run.csv", "file.csv")]
     assert rows[0] == rows[1]
-    torch.save(read_weights(tmp_path / "b/best.safetensors")[0], "theirs.pt")
+    torch.save(read_weights(tmp_path / "b/best.safetensors").state, "theirs.pt")
     assert "--normalise" in ams("eval theirs.pt --data DATA", fails=True)
     assert "pgd1" in ams("eval theirs.pt --data DATA --model small --normalise half --attacks pgd1")
 
@@ -56,6 +40,7 @@ def test_train_eval_report(ams, tmp_path):
         ("train cifar10-pgd --data DATA --set model=wrn-994-99 --out a", "memory"),
         ("eval runs/none", "no run or weights file"),
         ("eval . --attacks autoatack", "Did you mean 'autoattack'"),
+        ("eval . --checkpoint ''", "Unknown checkpoint"),
         ("report .", "not a run"),
         ("sweep cifar10-pgd --grid epoch=1,2 --out a", "Did you mean 'epochs'"),
         ("reproduce tabel3", "Did you mean 'table3'"),
@@ -120,7 +105,10 @@ def test_bench_compares_every_contender(ams, tmp_path):
         "--rounds 1 --out b.csv"
     )
     rows = list(csv.reader((tmp_path / "b.csv").read_text().splitlines()))[1:]
-    assert len(rows) == 24 and all("not installed" in row[5] or float(row[4]) > 0 for row in rows)
+    assert all(float(row[4]) > 0 for row in rows)
+    assert {"PGD-10 step", "trades step", "pgd-awp step", "pgd-dgc step", "AdvCL pre-training step"} <= {
+        row[0] for row in rows
+    }
 
 
 def test_recipes_and_doctor(ams, tmp_path):

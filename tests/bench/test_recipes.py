@@ -1,18 +1,18 @@
-import contextlib
-
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ams_bench.config import _FullConfig, _keys, make_config
-from ams_bench.recipes import catalogue, resolve
+from ams_addon import UserError
 from ams_bench.recipes.parsing import parse_yaml
+from ams_bench.recipes.pieces import catalogue, read_recipe
+from ams_bench.recipes.schema import full_schema, make_config
+from ams_bench.recipes.sections import keys_of
 from ams_bench.reproduce.experiments import Experiment, listing
 
 
 def config_of(recipe, *assignments):
-    return make_config(resolve(str(recipe), assignments))
+    return make_config(read_recipe(str(recipe), assignments).settings())
 
 
 def test_every_recipe_is_valid_and_survives_being_written_out():
@@ -71,7 +71,7 @@ def test_recipes_as_people_save_and_type_them(tmp_path, encoding, line_end):
         (["cifar10-pgd", "epochs=0"], "epochs"),
         (["cifar10-pgd", "epochs=yes"], "epochs"),
         (["cifar10-pgd", "epochs"], "KEY=VALUE"),
-        (["cifar10-pgd", "schedule.milestones=[100,150]"], "fractions"),
+        (["cifar10-pgd", "schedule.milestones=[100,150]"], "fraction of the run"),
         (["cifar10-pgd", "trades.beta=1"], "method is pgd"),
         (["cifar10-pgd-awp", "awp.start=10"], "fraction"),
         (["cifar10-pgd", "version=2"], "Upgrade"),
@@ -79,7 +79,7 @@ def test_recipes_as_people_save_and_type_them(tmp_path, encoding, line_end):
     ],
 )
 def test_slips_are_named(arguments, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         config_of(*arguments)
 
 
@@ -99,7 +99,7 @@ def test_slips_are_named(arguments, message):
 )
 def test_files_beyond_the_limits_are_refused(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         config_of(tmp_path / "bad.yaml")
 
 
@@ -109,11 +109,13 @@ VALUES = st.text("0123456789.e-/[]{}:, abxyn~*&!'\"", max_size=12) | st.sampled_
 
 
 @settings(max_examples=600)
-@given(st.sampled_from([*_keys(_FullConfig), "extends", ""]), VALUES)
+@given(st.sampled_from([*keys_of(full_schema()), "extends", ""]), VALUES)
 def test_any_assignment_gives_a_configuration_or_a_message(key, value):
-    with contextlib.suppress(ValueError):
+    try:
         config = config_of("cifar10-pgd", f"{key}={value}")
-        assert make_config(config.settings()) == config
+    except UserError:
+        return
+    assert make_config(config.settings()) == config
 
 
 @settings(max_examples=300)
@@ -121,5 +123,5 @@ def test_any_assignment_gives_a_configuration_or_a_message(key, value):
 def test_any_bytes_parse_or_give_a_message_that_names_the_file(content):
     try:
         parse_yaml(content, "recipe.yaml")
-    except ValueError as error:
+    except UserError as error:
         assert "recipe.yaml" in str(error)

@@ -7,16 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ams_adapters.datasets.cache import cache_folder
-from ams_adapters.datasets.classes import numbered
+from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.robustbench import imagenet_test_set
 from ams_adapters.robustbench.leaderboard import STANDARD_RADII
 from ams_adapters.robustbench.sources import ModelSource, is_zoo_name, load_source
 from ams_adapters.weights.ours import Weights
 from ams_addon.attacks import ThreatModel
-from ams_addon.contract.errors import UserError, listed
+from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool
 from ams_addon.evaluation.model import PreparedModel
 from ams_addon.runtime import ranks
@@ -186,8 +187,20 @@ def _open_surrogate(path: Path | None, target: Weights | None) -> ModelSource | 
             f"ams import {path} --model NAME --normalise NAME --data DATA --out RUN"
         )
     weights.check_classifies(path)
-    if target is not None and weights.classes and target.classes:
-        nameless = numbered(len(target.classes))
-        if list(weights.classes) not in (list(target.classes), nameless) and list(target.classes) != nameless:
-            raise UserError(f"The surrogate's classes ({listed(weights.classes)}) are not the model's, in its order.")
-    return weights.build()
+    if not (target and target.classes and weights.classes) or are_numbers(weights.classes) != are_numbers(
+        target.classes
+    ):
+        return weights.build()
+    return _Reordered(weights.build(), positions(target.classes, weights.classes, "The model", "the surrogate"))
+
+
+class _Reordered(nn.Module):
+    """A model whose logits are picked, and put in order, by their `columns`."""
+
+    def __init__(self, model: nn.Module, columns: list[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("columns", torch.tensor(columns))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)[:, self.columns]

@@ -5,6 +5,7 @@ replaying them has the same two properties, so it finds state that a part keeps 
 tensor's value. With a GPU, the same comparison runs on a real graph.
 """
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +14,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ams_addon.snapshot import tensors_of
+from ams_adapters.datasets import load_dataset
+from ams_addon.modules import tensors_of
+from ams_addon.runtime.graph import GraphedFunction
 from ams_addon.training import Acceleration
-from ams_addon.training.graph import Replayed
-from ams_bench.assembly import Split, build_trainer
-from ams_bench.data import load_dataset
+from ams_bench.recipes.assembly import build_trainer
+from ams_bench.training.inputs import gather_inputs
 from support import quick_config
 
 RECIPES = [
@@ -50,10 +52,13 @@ class Recorder(TorchDispatchMode):
         self.tape.append((operation, args, kwargs or {}, output))
         return output
 
-    def rehearse(self, work, watch):
-        return work(), None
+    def warm_up(self, work):
+        return work()
 
-    def record(self, work):
+    def host_waits(self):
+        return contextlib.nullcontext([])
+
+    def capture(self, work):
         self.tape = tape = []
         saved, random_state = [tensor.clone() for tensor in self.state()], torch.get_rng_state()
         with self:
@@ -78,7 +83,8 @@ def trainer_for(recipe, data, device, *assignments):
     config = quick_config(f"cifar10-{recipe}", data, *more)
     dataset = load_dataset(None, data)
     labels = torch.arange(104)[:, None] % torch.tensor([2, 5]) if "advcl" in recipe else None
-    return build_trainer(config, dataset, Split.of(config, dataset), torch.device(device), None, labels)[0]
+    inputs = replace(gather_inputs(config, dataset).inputs, pseudo_labels=labels)
+    return build_trainer(config, inputs, torch.device(device))[0]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -89,9 +95,9 @@ def test_a_replayed_step_never_reads_a_value_and_trains_as_the_eager_one(recipe,
     def state():
         return tensors_of(step.model) + [part.table for part in step.parts if getattr(part, "table", None) is not None]
 
-    step.replayed = Replayed(step.compute, Recorder(state))
+    step.graphed = GraphedFunction(step.compute, Recorder(state))
     assert [line["loss"] for line in replayed.fit()] == [line["loss"] for line in eager.fit()]
-    assert 1 <= step.replayed.captures <= 4 and not step.replayed.failed
+    assert 1 <= step.graphed.captures <= 4 and not step.graphed.failed
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -105,4 +111,4 @@ def test_a_cuda_graph_trains_as_the_plain_step(recipe, compiled, digits_file, mo
         [line["loss"] for line in replayed.fit()], [line["loss"] for line in plain.fit()], rtol=0.05
     )
     assert replayed.step.acceleration == replace(tuned, compile=compiled)
-    assert replayed.step.replayed.captures and not replayed.step.replayed.failed
+    assert replayed.step.graphed.captures and not replayed.step.graphed.failed
