@@ -14,6 +14,7 @@ from ams_addon.evaluation.attacks import is_transfer
 from ams_addon.evaluation.evaluator import Evaluator
 from ams_addon.evaluation.model import PreparedModel
 from ams_addon.evaluation.result import Evaluation
+from ams_addon.evaluation.statistics import paired_difference
 from ams_addon.isolation import autograd_enabled
 
 _SURVIVORS_EXAMINED = 256
@@ -50,8 +51,11 @@ def check_transfer(result: Evaluation, others: Sequence[Evaluation] = ()) -> Non
         return
     strongest = min(white_box, key=result.accuracy.__getitem__)
     own = result.accuracy[strongest]
-    paired = (result.accuracy[name] for name in filter(is_transfer, result.attacks))
-    wins = [share for share in paired if share < own - _TRANSFER_MARGIN]
+    wins = []
+    for name in filter(is_transfer, result.attacks):
+        gap = paired_difference(result.correct[strongest][None].astype(float) - result.correct[name])
+        if gap.mean > _TRANSFER_MARGIN and gap.low > 0:
+            wins.append(result.accuracy[name])
     for other in others:
         clearly_lower = (name for name in other.attacks if other.intervals[name][1] < result.intervals[strongest][0])
         wins += [other.accuracy[name] for name in filter(is_transfer, clearly_lower)]

@@ -1,7 +1,9 @@
 """Someone else's network behind our contract: inputs in [0, 1], and logits out."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -42,3 +44,18 @@ class TimmClassifier(Network):
     def resized(self, x: Tensor) -> Tensor:
         """`x` at the size that `net` takes."""
         return x if self.resize is None else F.interpolate(x, size=self.resize, mode="bilinear")
+
+
+class Reordered(nn.Module):
+    """A classifier whose logits are picked, and put in order, by their `columns`."""
+
+    columns: Tensor
+
+    def __init__(self, model: nn.Module, columns: Sequence[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("columns", torch.tensor(columns))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The logits, [batch, columns]."""
+        return self.model(x)[:, self.columns]

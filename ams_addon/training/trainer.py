@@ -189,8 +189,9 @@ class Trainer:
             step.optimizer.load_state_dict(state["optimizer"])
         self._rates.load_state_dict(state.get("scheduler", {}))
         step.context.epoch = len(self.history)
-        for part in step.parts:
-            part.load_state_dict(state["parts"][part.key])
+        with step.weights_laid_out():  # the parts' copies of the model get the layout that they had
+            for part in step.parts:
+                part.load_state_dict(state["parts"][part.key])
 
     def _saved_state(self, model: nn.Module) -> dict[str, Any] | None:
         """The folder's checkpoint, if it has one. That of another run is refused."""

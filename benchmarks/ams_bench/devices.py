@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import importlib
 import os
 
 import torch
@@ -17,6 +18,8 @@ def start_device() -> torch.device:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        # torch imports this later by itself, and its default arguments would then keep the group from being destroyed.
+        importlib.import_module("torch.distributed.nn.functional")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)  # its threads would otherwise abort a finished process
     return device

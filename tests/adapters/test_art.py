@@ -123,6 +123,7 @@ def test_fast_crafts_what_arts_pgd_crafts(norm, monkeypatch):
         (lambda target: FastGradientMethod(target, eps=EPS), "FastGradientMethod"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # in ART's restarts
 def test_settings_that_fast_does_not_cover_stay_with_art_and_are_named_once(attack, named, caplog):
     target = classifier()
     with_ams(art.AdversarialTrainerTRADESPyTorch(target, attack(target), 6.0), fast=True).fit(X, Y, nb_epochs=2)

@@ -17,7 +17,7 @@ X, Y = (tensor.numpy() for tensor in digits(24))
 ON_THE_CPU = {"channels_first": True, "device_type": "cpu"}
 DEFENCES = {
     "squeezing": lambda: preprocessor.FeatureSqueezing((0, 1), 4, apply_fit=True),
-    "smoothing": lambda: preprocessor.SpatialSmoothingPyTorch(apply_fit=True, **ON_THE_CPU),
+    "smoothing": lambda: preprocessor.SpatialSmoothing(channels_first=True, apply_fit=True),
     "gaussian": lambda: preprocessor.GaussianAugmentation(0.05, clip_values=(0, 1)),
     "cutout": lambda: preprocessor.CutoutPyTorch(2, **ON_THE_CPU),
     "mixup": lambda: preprocessor.MixupPyTorch(10, device_type="cpu"),

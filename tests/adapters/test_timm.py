@@ -56,6 +56,7 @@ def test_a_mistyped_name_gets_the_nearest():
 @pytest.mark.parametrize(
     "name", ["convnext_atto", "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224", "levit_128s"]
 )
+@pytest.mark.filterwarnings("ignore:torch.searchsorted", "ignore:Using a non-tuple")  # in timm's resampling
 def test_imagenet_shaped_weights_load_into_the_small_image_variant(name, tmp_path):
     source = timm.create_model(name)
     torch.save(source.state_dict(), tmp_path / "weights.pth")

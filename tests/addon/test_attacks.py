@@ -41,7 +41,8 @@ def test_perturbations_are_float32_and_inside_the_ball_and_the_bounds(norm, eps,
 @pytest.mark.parametrize("slope", [0.0, torch.nan])
 def test_zero_and_nan_gradients_do_not_poison_the_batch(norm, slope):
     threat = ThreatModel(norm, 0.1)
-    assert threat.contains(PGD(threat, 3).maximise(lambda point: (slope * point).sum(), X), X).all()
+    slopes = torch.ones_like(X).index_fill(0, torch.arange(8), slope)
+    assert threat.contains(PGD(threat, 3).maximise(lambda point: (slopes * point).sum(), X), X).all()
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])

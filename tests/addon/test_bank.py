@@ -132,6 +132,7 @@ def test_a_forgotten_end_epoch_is_noticed(steps):
 
 
 def test_importing_the_package_loads_no_optional_library():
-    code = "import sys, torch, numpy; before = set(sys.modules); from ams_addon import *; print(*(set(sys.modules) - before))"
+    code = "import sys, torch, numpy; before = set(sys.modules); from ams_addon import *"
+    code += "; print(*(set(sys.modules) - before))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names) <= {"ams_addon", "torch", "numpy"}

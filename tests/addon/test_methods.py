@@ -35,14 +35,14 @@ def test_s2o_targets_of_a_worked_example_and_of_a_degenerate_batch():
 
 @pytest.mark.parametrize("kind", [PGDAT, TRADES])
 def test_the_attack_is_the_textbook_loop_in_eval_mode(kind):
-    model, objective = Net(dropout=0.5), kind(PGD(ThreatModel("Linf", 0.1), 3, start="gaussian"))
+    model, objective = Net(dropout=0.5), kind(PGD(ThreatModel("Linf", 0.1), 4, start="gaussian"))
     _, batch = make_step(model, objective)
     torch.manual_seed(1)
     crafted = objective.craft(batch)["x_adv"]
     assert model.training and model.norm.num_batches_tracked == 0
     torch.manual_seed(1)
     x, clean = (batch.x + 0.001 * torch.randn_like(batch.x)).clamp(0, 1), model.eval()(batch.x).softmax(1).detach()
-    for _ in range(3):
+    for _ in range(4):
         q = model(x.requires_grad_()).softmax(1)
         (gradient,) = torch.autograd.grad(ce(q, batch.y) if kind is PGDAT else kl(clean, q).sum(), x)
         x = (x.detach() + 0.025 * gradient.sign()).clamp(batch.x - 0.1, batch.x + 0.1).clamp(0, 1)

@@ -7,11 +7,14 @@ import signal
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
-from ams_addon.methods import AMSPart
-from ams_addon.training import Acceleration, Stopped
-from support import same_state
-from trainers import trainer_for
+from ams_addon import UserError
+from ams_addon.attacks import PGD, ThreatModel
+from ams_addon.methods import PGDAT, AMSPart
+from ams_addon.training import Acceleration, Batches, Pool, Schedule, Stopped, Trainer
+from support import Net, same_state
+from trainers import THREAT, X, Y, trainer_for
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

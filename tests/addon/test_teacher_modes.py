@@ -13,6 +13,7 @@ X, Y = digits(12)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo looks at it
 def test_a_compiled_step_does_not_recompile_for_each_teacher():
     model, graphs = Net(), []
     ams = AMS(model, interval=1)
@@ -45,6 +46,7 @@ class AlwaysDropsOut(Net):
         (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), "lazy"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_models_that_cannot_teach_are_refused_by_the_first_batch(build, message):
     model, x = build(), X.clone()
     random_state = torch.get_rng_state()

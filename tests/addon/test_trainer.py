@@ -8,11 +8,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ams_addon import UserError
+from ams_addon.attacks import PGD
 from ams_addon.forgetting import ForgettingTracker
-from ams_addon.methods import AMSPart
-from ams_addon.training import Batches, Pool
+from ams_addon.methods import PGDAT, AMSPart
+from ams_addon.training import Batches, Pool, Trainer
 from support import Net, same_state
-from trainers import X, Y, trainer_for
+from trainers import THREAT, X, Y, trainer_for
 
 
 def test_it_learns_logs_and_keeps_the_best_epoch(bf16):

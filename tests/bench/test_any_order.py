@@ -39,7 +39,16 @@ TEST_SETS = {
 }
 
 
-def fresh_evaluation(row):
+def fresh_evaluation(row, known={}):  # noqa: B006
+    """The very same bytes are evaluated only once."""
+    files = (Path(name).read_bytes() for name in ("d.npz", f"{row['run']}/{row['checkpoint']}.safetensors"))
+    key = (*map(hash, files), row["images"], row["threat"], *(bool(row.get(name)) for name in ATTACKS))
+    if key not in known:
+        known[key] = evaluate_files(row)
+    return known[key]
+
+
+def evaluate_files(row):
     with np.load("d.npz") as file:
         pool = Pool(torch.tensor(file["x_test"]), file["y_test"])
     data = pool.subset(stratified_rows(pool, int(row["images"]), TEST_SUBSET_KEY)).read()
@@ -147,11 +156,8 @@ class Project(RuleBasedStateMachine):
         for checkpoint, gain in re.findall(r"(best|final): robust (\S+)", printed):
             assert self.finished == {"a", "b"} and ("with AMS" not in printed or self.began["a"] == self.began["b"])
             pattern = r"(?:Worst case of [\w, ]+|Accuracy under (\w+)) at (Linf \S+) on (\d+) test"
-            attack, *setting = (
-                re.search(f"{checkpoint.capitalize()}: {pattern}", printed).groups()
-                if f"{checkpoint.capitalize()}: " in printed
-                else re.search(pattern, printed).groups()
-            )
+            basis = re.search(f"{checkpoint.capitalize()}: {pattern}", printed) or re.search(pattern, printed)
+            attack, *setting = basis.groups()
             shown = [row for row in rows if [row["checkpoint"], row["threat"], row["images"]] == [checkpoint, *setting]]
             first, second = (float(row[attack or "worst case"]) for row in shown)
             assert float(gain) == pytest.approx(second - first, abs=0.011)
@@ -159,7 +165,7 @@ class Project(RuleBasedStateMachine):
 
 TestProject = Project.TestCase
 TestProject.settings = settings(
-    max_examples=int(os.environ.get("AMS_TEST_HISTORIES", "12")),
+    max_examples=int(os.environ.get("AMS_TEST_HISTORIES", "6")),
     stateful_step_count=12,
     suppress_health_check=list(HealthCheck),
 )

@@ -101,9 +101,8 @@ def test_import_leads_the_user_to_a_run_that_every_command_takes(ams, theirs):
 
 
 def test_a_surrogate_with_its_classes_in_another_order_is_as_good_as_any(ams, theirs):
-    ams(
-        "import w.pt --data d.npz --model small --mean 0.3 --std 0.4 --key ema --classes 9,8,7,6,5,4,3,2,1,0 --out theirs"
-    )
+    described = "--model small --mean 0.3 --std 0.4 --key ema --classes 9,8,7,6,5,4,3,2,1,0"
+    ams(f"import w.pt --data d.npz {described} --out theirs")
     ams(f"train images-pgd --data d.npz {SMALL} --set eps=0.01 --out a")
     ams("eval a --attacks transfer-pgd5 --surrogate theirs --eps 0.2 --out t.csv")
     row = read_csv("t.csv")[0]

@@ -15,6 +15,9 @@ from terminal import read_csv
 HOSTILE = "=1+1 <img src=x onerror=\"document.title='hacked'\"> $_a^&|%"
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:No teacher will join")
+
+
 @pytest.fixture(scope="module")
 def runs(digits_file, tmp_path_factory):
     folder, made = tmp_path_factory.mktemp("runs"), {}

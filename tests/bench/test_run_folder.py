@@ -132,7 +132,9 @@ def test_a_file_that_we_did_not_write_is_not_overwritten(ams, line, file):
 
 def test_a_read_only_run_is_evaluated_and_a_refused_write_names_its_cause(ams, monkeypatch):
     ams(TRAIN)
-    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "a")  # permissions do not bind root
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: mode != os.W_OK or Path(path).name != "a"
+    )  # permissions do not bind root
     assert "read-only" in ams("eval a --attacks pgd1") and not Path("a/evaluations").exists()
     assert "read-only" in ams("report a --out a/report.html", fails=True)
 

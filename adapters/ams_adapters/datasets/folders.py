@@ -120,7 +120,7 @@ def _find_splits(root: Path, layout: Layout | None) -> dict[str, Path]:
         split = str(split_named(child.name))
         if split in splits:
             raise UserError(f"{root} holds both {splits[split].name}/ and {child.name}/. Keep one. {_LAYOUT_CURE}")
-        splits[split] = _inside_wrappers(child) if inner[child] == {child.name} else child
+        splits[split] = child / child.name if inner[child] == {child.name} else child
     if layout == "splits" and not splits:
         raise UserError(f"{root} has no folder named train, test or val.")
     return splits

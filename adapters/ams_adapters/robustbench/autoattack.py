@@ -95,7 +95,7 @@ class _UnitView:
     def encode(self, x: Tensor) -> Tensor:
         unit = ((x - self._low) / self._span).contiguous()
         if not self._on_canvas:
-            return unit
+            return unit if len(self._shape) == 3 else unit.view(len(x), 1, 1, -1)  # it takes three axes for one image
         if len(self._shape) == 3:
             _, height, width = self._shape
             side = max(height, width, _SMALLEST_CANVAS)
@@ -106,7 +106,7 @@ class _UnitView:
     def decode(self, points: Tensor) -> Tensor:
         if self._on_canvas and len(self._shape) == 3:
             points = points[:, :, : self._shape[1], : self._shape[2]].contiguous()
-        elif self._on_canvas:
+        elif len(self._shape) != 3:
             points = points.flatten(1)[:, : self._shape.numel()].reshape(-1, *self._shape)
         return points * self._span + self._low if self._rescaled else points
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ams_adapters.datasets.classes import are_numbers
+from ams_adapters.datasets.classes import are_numbers, positions
 from ams_adapters.weights.ours import Weights
 from ams_addon.contract.errors import UserError
 from ams_addon.storage.provenance import Lineage
@@ -46,3 +46,18 @@ def select_images(source: EvaluationSource, files: TodaysFiles) -> LabelledImage
                 f"{error} Name the model's classes, in the order of its logits: --classes A,B,..."
             ) from None
         raise
+
+
+def in_the_datas_order(source: EvaluationSource, files: TodaysFiles) -> tuple[EvaluationSource, list[int] | None]:
+    """The source with the labels that the data have, and the model's logit for each of those if its order is another.
+
+    Results are paired by their labelled images, so these must not depend on the model.
+    """
+    try:
+        columns = positions(files.dataset(source.data).classes, source.classes, "The data set", "the model")
+    except UserError:  # nameless labels are taken as they are, and other classes are refused later
+        return source, None
+    if columns == sorted(columns):
+        return source, None
+    columns += sorted(set(range(len(source.classes))) - set(columns))
+    return replace(source, classes=tuple(source.classes[column] for column in columns)), columns

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ams_adapters.datasets.cache import cache_folder
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
@@ -20,12 +19,13 @@ from ams_addon.attacks import ThreatModel
 from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool
 from ams_addon.evaluation.model import PreparedModel
+from ams_addon.networks.wrapped import Reordered
 from ams_addon.runtime import ranks
 from ams_addon.storage.digest import file_digest
 from ams_addon.storage.provenance import Lineage
 from ams_bench.devices import start_device
 from ams_bench.evaluating.foreign import ForeignOptions
-from ams_bench.evaluating.images import select_images, sized_for, with_test_share
+from ams_bench.evaluating.images import in_the_datas_order, select_images, sized_for, with_test_share
 from ams_bench.evaluating.measuring import measure
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.runs.current import TodaysFiles, caveats, count_seen
@@ -69,7 +69,6 @@ def evaluate_run(
     digests = {name: file_digest(run.weights_path(name)) for name in checkpoints}
     first = next(iter(checkpoints.values()))
     first.check_classifies(run.folder)
-    surrogate = _open_surrogate(request.surrogate, first)
     lineage = lineage_of(first, run)
 
     own_data = DataSource.of(run.config)
@@ -78,7 +77,9 @@ def evaluate_run(
         data = with_test_share(data, lineage, files)
     classes = _renamed(run.record.classes, foreign or ForeignOptions(), data, files)
     source = EvaluationSource(data, tuple(classes), first.spec.channels, request.images)
+    source, columns = in_the_datas_order(source, files)
     images = select_images(source, files)
+    surrogate = _open_surrogate(request.surrogate, source.classes)
 
     is_writable = os.access(run.folder, os.W_OK)
     if not is_writable:
@@ -86,10 +87,12 @@ def evaluate_run(
     chunks = run.folder / "evaluations" / "chunks" if is_writable else cache_folder("evaluations")
     results = []
     for name, weights in checkpoints.items():
-        model = weights.build().to(device)
-        result = measure(f"{run.name} ({name})", model, images, threat, request, surrogate=surrogate, chunks=chunks)
+        model = weights.build() if columns is None else Reordered(weights.build(), columns)
+        result = measure(
+            f"{run.name} ({name})", model.to(device), images, threat, request, surrogate=surrogate, chunks=chunks
+        )
         result = _described(result, weights.lineage or lineage, images, run)
-        results.append(replace(result, checkpoint=name, weights=digests[name], source=source))
+        results.append(replace(result, checkpoint=name, weights=digests[name], source=source, columns=columns))
         if is_writable and ranks.rank() == 0:
             results[-1].add_to(run)
     ranks.barrier()
@@ -131,7 +134,7 @@ def evaluate_file(path: Path, request: EvaluationRequest, foreign: ForeignOption
         model = weights.build().to(device)
         if not knows_classes:
             foreign.check_class_order(classes, images.pool.all_labels(), predictions(model, images.pool))
-    surrogate = _open_surrogate(request.surrogate, weights)
+    surrogate = _open_surrogate(request.surrogate, classes)
     result = measure(path.name, model, images, threat, request, surrogate=surrogate, chunks=cache_folder("evaluations"))
     return _described(result, lineage, images, run)
 
@@ -177,7 +180,7 @@ def _imagenet(request: EvaluationRequest, preprocessing: str) -> LabelledImages:
     return LabelledImages(pool, "imagenet" if request.images is None else None)
 
 
-def _open_surrogate(path: Path | None, target: Weights | None) -> ModelSource | None:
+def _open_surrogate(path: Path | None, classes: Sequence[str]) -> ModelSource | None:
     if path is None or is_zoo_name(path):
         return path
     weights, _ = open_weights(path)
@@ -187,20 +190,6 @@ def _open_surrogate(path: Path | None, target: Weights | None) -> ModelSource | 
             f"ams import {path} --model NAME --normalise NAME --data DATA --out RUN"
         )
     weights.check_classifies(path)
-    if not (target and target.classes and weights.classes) or are_numbers(weights.classes) != are_numbers(
-        target.classes
-    ):
+    if weights.classes is None or are_numbers(weights.classes) != are_numbers(classes):
         return weights.build()
-    return _Reordered(weights.build(), positions(target.classes, weights.classes, "The model", "the surrogate"))
-
-
-class _Reordered(nn.Module):
-    """A model whose logits are picked, and put in order, by their `columns`."""
-
-    def __init__(self, model: nn.Module, columns: list[int]) -> None:
-        super().__init__()
-        self.model = model
-        self.register_buffer("columns", torch.tensor(columns))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)[:, self.columns]
+    return Reordered(weights.build(), positions(classes, weights.classes, "The model", "the surrogate"))

@@ -156,10 +156,12 @@ def _details(summary: RunSummary, *, embed: bool) -> dict[str, Any]:
     charts = {}
     examples = []
     if summary.results:
-        evaluation = next(iter(summary.leading_results.values())).evaluation
+        result = next(iter(summary.leading_results.values()))
+        evaluation = result.evaluation
+        names = classes if result.source is None else list(result.source.classes)
         clean = evaluation.per_class(evaluation.correct["clean"])
-        charts["Accuracy per class"] = figures.per_class(classes, clean, evaluation.per_class(evaluation.survivors))
-        examples = [_example(example, classes) for example in evaluation.examples]
+        charts["Accuracy per class"] = figures.per_class(names, clean, evaluation.per_class(evaluation.survivors))
+        examples = [_example(example, names) for example in evaluation.examples]
     shares = figures.teacher_shares(summary.history)
     if shares is not None:
         charts["Each teacher's share of the weight"] = shares

@@ -43,6 +43,7 @@ class Result:
         curves: points (radius or steps, accuracy), by kind.
         source: where the test images came from, if that is known.
         seen: how many of them the model was trained or selected on, if that is known.
+        columns: the model's logit for each label, if those are in another order.
         standing: whether they are today's test images.
         caveats: short notes on its run. Like `standing`, they are worked out anew and never stored.
         outdone: a stronger attack has been run on this checkpoint, under the same threat, on other images.
@@ -55,6 +56,7 @@ class Result:
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
     source: EvaluationSource | None = None
     seen: int | None = None
+    columns: list[int] | None = None
     standing: Standing = "current"
     caveats: tuple[str, ...] = ()
     outdone: bool = False
@@ -114,7 +116,9 @@ class Result:
             source = content.get("source") and from_json(EvaluationSource, content["source"], path)
             evaluation = Evaluation.from_json(content["evaluation"])
             plain = {name: content[name] for name in ("checkpoint", "weights", "dataset", "curves")}
-            return cls(**plain, evaluation=evaluation, source=source, seen=content.get("seen"))
+            return cls(
+                **plain, evaluation=evaluation, source=source, seen=content.get("seen"), columns=content.get("columns")
+            )
         except (UserError, LookupError, TypeError) as error:
             reason = error if isinstance(error, UserError) else f"{path} is damaged, or is not a result."
             raise UserError(f"{reason} Move it away, and evaluate again.") from error
@@ -125,7 +129,9 @@ class Result:
         source = self.source and to_json(self.source)
         protocol = [evaluation.sequence, str(evaluation.threat), evaluation.eps, evaluation.seed, evaluation.attacks]
         name = digest(self.weights, protocol, source, list(self.curves))
-        content = {name: getattr(self, name) for name in ("checkpoint", "weights", "dataset", "curves", "seen")}
+        content = {
+            name: getattr(self, name) for name in ("checkpoint", "weights", "dataset", "curves", "seen", "columns")
+        }
         content |= {"evaluation": evaluation.to_json(), "source": source}
         write_json(run.folder / "evaluations" / f"{self.checkpoint}-{name}.json", content)
 

@@ -31,7 +31,7 @@ from .networks.base import Normalise
 def load_model():
     {build}
     model.load_state_dict(torch.load(Path(__file__).with_name("{name}.pt"), weights_only=True))
-    return model.eval()
+    return {returned}.eval()
 '''
 
 
@@ -55,7 +55,7 @@ def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation:
             raise UserError(f"{path} exists already. Move it away, or choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".ams-") as scratch:  # the package appears whole, or not at all
-        write_package(Path(scratch) / name, weights).rename(out / name)
+        write_package(Path(scratch) / name, weights, result.columns).rename(out / name)
     info = {**citation, **_figures(result, weights.spec, current.lineages[checkpoint])}
     write_file(info_path, json.dumps(info, indent=2) + "\n")
     return info_path
@@ -69,8 +69,8 @@ def check_entry_name(name: str) -> None:
         )
 
 
-def write_package(package: Path, weights: Weights) -> Path:
-    """The weights, a loader, and the network's source files just as they are. Returns `package`."""
+def write_package(package: Path, weights: Weights, columns: list[int] | None = None) -> Path:
+    """Write the weights, a loader, and the network's source files just as they are. `columns` reorder its logits."""
     spec = weights.spec
     for file in (resources.files("ams_addon") / "networks").iterdir():
         if file.name.endswith(".py"):
@@ -85,7 +85,12 @@ def write_package(package: Path, weights: Weights) -> Path:
         build = [f"model = TimmClassifier(*build_timm({arguments}, in_chans={spec.channels}), {spec.channels})"]
     if spec.mean is not None:
         build.append(f"model.normalise = Normalise({spec.mean}, {spec.std})")
-    loader = _LOADER.format(name=package.name, imports="\n".join(imports), build="\n    ".join(build))
+    if columns is not None:
+        imports.append("from .networks.wrapped import Reordered")
+    returned = "model" if columns is None else f"Reordered(model, {columns})"
+    loader = _LOADER.format(
+        name=package.name, returned=returned, imports="\n".join(imports), build="\n    ".join(build)
+    )
     write_file(package / "__init__.py", loader)
     save_tensors(dict(weights.state), package / f"{package.name}.pt")
     return package

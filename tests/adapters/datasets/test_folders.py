@@ -2,7 +2,9 @@
 
 import unicodedata
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from ams_adapters.datasets import images as image_reader
 from ams_adapters.datasets import load_dataset
@@ -49,7 +51,7 @@ def test_splits_under_their_usual_names(tmp_path, train, test):
 def test_splits_under_unknown_names_get_a_message_and_an_option(tmp_path):
     for split in ("lernen", "pruefen"):
         write_tree(tmp_path / split)
-    with pytest.raises(UserError, match="rename them train and test.*layout=classes"):
+    with pytest.raises(UserError, match=r"rename them train and test.*layout=classes"):
         load_dataset(None, tmp_path)
     assert load_dataset(None, tmp_path, layout="classes").classes == ["lernen", "pruefen"]
 

@@ -53,7 +53,7 @@ def test_the_disk_is_checked_for_room_before_unpacking(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_anonymous_memory_is_flat_in_the_size_of_a_generated_file(tmp_path):
     for count in (100_000, 1_000_000):
-        np.savez(tmp_path / f"{count}.npz", image=np.zeros((count, 8, 8, 3), np.uint8), label=np.zeros(count, np.int64))
+        np.savez(tmp_path / f"{count}.npz", image=np.zeros((count, 8, 8, 3), np.uint8), label=np.arange(count) % 3)
     code = """if True:
         import re, sys, pathlib
         from ams_addon.training import MixedBatches

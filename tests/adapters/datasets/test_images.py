@@ -1,10 +1,12 @@
 """Image files of every kind."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, features
 
 from ams_adapters.datasets import load_dataset
+from ams_addon import UserError
 from files import GREY
 
 

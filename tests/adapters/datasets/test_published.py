@@ -1,5 +1,6 @@
 import gzip
 import pickle
+import shutil
 
 import numpy as np
 import pytest
