@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from ams_addon.contract.errors import UserError
 from ams_addon.contract.options import parse_number
 
 Bounds = tuple[float, float]
+Radius = Any  # a number, text, or an array of numbers
 
 UNIT_BOUNDS = (0.0, 1.0)
 _NORMS = {"linf": "Linf", "inf": "Linf", "l∞": "Linf", "l2": "L2", "2": "L2"}
@@ -23,7 +26,8 @@ class ThreatModel:
 
     Args:
         norm: "Linf" or "L2".
-        eps: a number, or text such as "8/255".
+        eps: a number, or text such as "8/255". Under ℓ∞ it may be an array that broadcasts over one sample: a radius
+            for each feature, where 0 fixes it. The attribute `eps` is then the largest, and `radii` holds them all.
         bounds: the lowest and the highest valid input. None stands for no bounds.
 
     Example:
@@ -33,22 +37,26 @@ class ThreatModel:
     norm: str
     eps: float
     bounds: Bounds
+    radii: tuple[Any, ...] | None
 
-    def __init__(self, norm: str = "Linf", eps: float | str = 8 / 255, bounds: Bounds | None = UNIT_BOUNDS) -> None:
+    def __init__(self, norm: str = "Linf", eps: Radius = 8 / 255, bounds: Bounds | None = UNIT_BOUNDS) -> None:
         object.__setattr__(self, "norm", parse_norm(norm))
-        object.__setattr__(self, "eps", parse_number(eps))
+        radii = _parse_radii(eps, self.norm)
+        object.__setattr__(self, "eps", parse_number(eps) if radii is None else float(radii.max()))
+        object.__setattr__(self, "radii", None if radii is None else _nested_tuples(radii.tolist()))
+        object.__setattr__(self, "_relative_radii", {})
         object.__setattr__(self, "bounds", _parse_bounds(bounds))
         low, high = self.bounds
         if not 0 <= self.eps < math.inf:
             raise UserError(f"The radius must be a finite number of at least 0, not {self.eps}.")
-        if self.norm == "Linf" and self.eps >= (high - low) / 2:
+        if self.norm == "Linf" and (self.eps if radii is None else radii.min()) >= (high - low) / 2:
             raise UserError(
                 f"An Linf radius of {self.eps:g} can turn any input in [{low:g}, {high:g}] into flat grey. "
                 f"Did you mean {self.eps:g}/255?"
             )
 
     def __str__(self) -> str:
-        return f"{self.norm} {format_radius(self.eps)}"
+        return f"{self.norm} {format_radius(self.eps)}" + ("" if self.radii is None else " at most, by feature")
 
     @property
     def is_bounded(self) -> bool:
@@ -64,6 +72,8 @@ class ThreatModel:
         """Refuse inputs outside the bounds, which an attack would silently clamp, and a radius in the wrong unit."""
         if not x.numel():
             return
+        if self.radii is not None:
+            self._check_radii_fit(x)
         smallest, largest = (float(value) for value in x.detach().aminmax())
         low, high = self.bounds
         if math.isnan(smallest):
@@ -75,6 +85,16 @@ class ThreatModel:
             )
         if self.norm == "L2" and self.eps >= (high - low) / 2 * math.sqrt(x[0].numel()):
             raise UserError(f"An L2 radius of {self.eps:g} can erase any input. Did you mean {self.eps:g}/255?")
+
+    def in_radii(self, step: Tensor) -> Tensor:
+        """`step`, [batch, ...], shortened in each feature as much as that feature's radius is below `eps`."""
+        if self.radii is None:
+            return step
+        by_device = vars(self)["_relative_radii"]
+        if step.device not in by_device:
+            with torch.inference_mode(mode=False):
+                by_device[step.device] = torch.tensor(self.radii, device=step.device) / (self.eps or 1)
+        return step * by_device[step.device]
 
     def size(self, delta: Tensor) -> Tensor:
         """Each sample's norm, [batch]."""
@@ -89,13 +109,16 @@ class ThreatModel:
     def contains(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """Which samples lie inside the ball and the bounds, [batch], up to float32 rounding."""
         scale = x.abs().flatten(1).amax(1).clamp(min=max(1.0, self.eps * 10))
+        if self.radii is not None:
+            inside = (x_adv - x).abs() <= self._reach(x) + 1e-6 * x.abs().clamp(min=self._reach(x))
+            return inside.flatten(1).all(1) & self.within_bounds(x_adv)
         return (self.size(x_adv - x) <= self.eps + 1e-6 * scale) & self.within_bounds(x_adv)
 
     def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """The function that brings a point back into the ball around `x`, and into the bounds."""
         if self.norm == "Linf":
-            lowest = (x - self.eps).clamp(*self.bounds)
-            highest = (x + self.eps).clamp(*self.bounds)
+            lowest = (x - self._reach(x)).clamp(*self.bounds)
+            highest = (x + self._reach(x)).clamp(*self.bounds)
             return lambda point: point.clamp(lowest, highest)
 
         def shrink(point: Tensor) -> Tensor:
@@ -110,7 +133,7 @@ class ThreatModel:
         """The unit step of steepest ascent, shaped like `gradient`. A NaN in the gradient counts as zero."""
         gradient = gradient.nan_to_num(0.0)
         if self.norm == "Linf":
-            return gradient.sign_()
+            return self.in_radii(gradient.sign_())
         # Rescaling first keeps tiny gradients from underflowing when squared.
         gradient = (gradient / largest_per_sample(gradient)).nan_to_num(0.0)
         return gradient / per_sample(self.size(gradient), like=gradient).clamp(min=1.0)
@@ -118,12 +141,22 @@ class ThreatModel:
     def random_point(self, x: Tensor) -> Tensor:
         """Uniform in the ℓ∞ ball around `x`; for ℓ2, a random direction at a uniform radius."""
         if self.norm == "Linf":
-            delta = torch.empty_like(x).uniform_(-self.eps, self.eps)
+            delta = self.in_radii(torch.empty_like(x).uniform_(-self.eps, self.eps))
         else:
             noise = torch.randn_like(x)
             radius = torch.rand(len(x), device=x.device) * self.eps
             delta = noise * per_sample(radius / self.size(noise), like=x)
         return (x + delta).clamp(*self.bounds)
+
+    def _reach(self, x: Tensor) -> Any:
+        """How far each feature may move: a number, or a tensor that broadcasts over `x`."""
+        return self.eps if self.radii is None else self.in_radii(x.new_full((), self.eps))
+
+    def _check_radii_fit(self, x: Tensor) -> None:
+        shape = np.shape(self.radii or ())
+        sizes = zip(reversed(shape), reversed(x.shape[1:]), strict=False)
+        if len(shape) >= x.ndim or any(own not in (1, given) for own, given in sizes):
+            raise UserError(f"The radii are shaped {shape}, which does not fit samples shaped {tuple(x.shape[1:])}.")
 
 
 def parse_norm(norm: object) -> str:
@@ -158,3 +191,21 @@ def _parse_bounds(bounds: Bounds | None) -> Bounds:
     if len(values) != 2 or not values[0] < values[1]:
         raise UserError(f"bounds must be (lowest, highest), or None for no bounds, not {bounds!r}.")
     return values[0], values[1]
+
+
+def _parse_radii(eps: Radius, norm: str) -> np.ndarray | None:
+    """None for a single radius."""
+    values = eps.tolist() if hasattr(eps, "tolist") else eps
+    if not isinstance(values, list | tuple):
+        return None
+    try:
+        radii = np.array(values, np.float64)
+    except (ValueError, TypeError):
+        raise UserError(f"A radius for each feature must be an array of numbers, not {eps!r:.80}.") from None
+    if norm != "Linf" or not radii.size or not (radii >= 0).all():
+        raise UserError("A radius for each feature needs the norm Linf, and numbers of at least 0.")
+    return radii
+
+
+def _nested_tuples(values: Any) -> Any:
+    return tuple(map(_nested_tuples, values)) if isinstance(values, list) else values

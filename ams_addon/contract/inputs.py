@@ -1,7 +1,7 @@
 """A model's inputs: one tensor, or a tuple or dict of them; and the items that a DataLoader yields."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,19 @@ _LABEL_KEYS = ("y", "label", "labels", "target", "targets")
 _INDEX_KEYS = ("index", "idx")
 
 
+class Call(NamedTuple):
+    """Inputs that are positional arguments and keywords at once."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def inputs_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """The inputs with which `call_model` repeats this call."""
+    is_one_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+    return args[0] if is_one_tensor else Call(args, kwargs)
+
+
 def as_floats(images: Tensor) -> Tensor:
     """Float32 images. Bytes are scaled into [0, 1]."""
     return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
@@ -23,6 +36,8 @@ def as_floats(images: Tensor) -> Tensor:
 
 def call_model(model: Callable[..., Any], inputs: Inputs) -> Any:
     """Call `model` with a tuple as its positional arguments, a dict as its keywords, and anything else as it is."""
+    if isinstance(inputs, Call):
+        return model(*inputs.args, **inputs.kwargs)
     if isinstance(inputs, tuple | list):
         return model(*inputs)
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)

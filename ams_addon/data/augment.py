@@ -53,6 +53,15 @@ def luminance(x: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
+def with_channels(x: Tensor, channels: int) -> Tensor:
+    """Images, bytes or floats, in grey (1) or RGB (3)."""
+    if x.shape[1] == channels:
+        return x
+    if channels == 1:
+        return luminance(x.float()).round().byte() if x.dtype == torch.uint8 else luminance(x).clamp(0, 1)
+    return x.expand(-1, channels, -1, -1).contiguous()
+
+
 def shift_hue(x: Tensor, turns: Tensor) -> Tensor:
     """Rotate the hue of HSV, keeping saturation and value."""
     if x.shape[1] != 3:

@@ -106,6 +106,7 @@ class Evaluator:
             labels=self._y.tolist(),
             correct={"clean": self._clean.numpy()},
             bounds=threat.bounds if threat.is_bounded else None,
+            radii=threat.radii,
         )
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,6 +82,7 @@ class Evaluation:
         findings: reasons to distrust the figures.
         examples: a few images that were broken.
         bounds: the range of valid inputs.
+        radii: each feature's own radius, if they differ. `eps` is then the largest.
     """
 
     norm: str
@@ -97,11 +98,12 @@ class Evaluation:
     findings: list[str] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list, repr=False)
     bounds: Bounds | None = UNIT_BOUNDS
+    radii: Any = field(default=None, repr=False)
 
     @property
     def threat(self) -> ThreatModel:
         """The norm, the radius and the bounds."""
-        return ThreatModel(self.norm, self.eps, self.bounds)
+        return ThreatModel(self.norm, self.radii or self.eps, self.bounds)
 
     @property
     def images(self) -> int:

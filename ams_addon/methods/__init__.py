@@ -7,6 +7,7 @@ from ams_addon.methods.clipping import GradientClipping
 from ams_addon.methods.objectives.linear import LinearProbe
 from ams_addon.methods.objectives.mart import MART
 from ams_addon.methods.objectives.pgd import PGDAT
+from ams_addon.methods.objectives.standard import Standard
 from ams_addon.methods.objectives.trades import TRADES
 from ams_addon.methods.priming import BatchNormPriming
 from ams_addon.methods.s2o import S2OPart, s2o_loss
@@ -24,6 +25,7 @@ __all__ = [
     "LabelSmoothing",
     "LinearProbe",
     "S2OPart",
+    "Standard",
     "WeightAverage",
     "WeightPerturbation",
     "s2o_loss",

@@ -39,3 +39,18 @@ class Small(Network):
     def encode(self, x: Tensor) -> Tensor:
         """[batch, 128]."""
         return global_pool(self.body(x))
+
+
+class MLP(Network):
+    """Two hidden layers, for feature vectors and for signals of `channels` × `length` values."""
+
+    def __init__(self, classes: int, channels: int, length: int, width: int = 256) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten())
+        for inputs in (channels * length, width):
+            self.body.extend(nn.Sequential(nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()))
+        self.linear = nn.Linear(width, classes)
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The second hidden layer."""
+        return self.body(x)

@@ -1,6 +1,7 @@
 """Someone else's network behind our contract: inputs in [0, 1], and logits out."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,25 +14,57 @@ from .base import Network, Normalise
 TIMM_CLASSIFIER_MARK = 1001
 
 
-class TimmClassifier(Network):
+def call_builder(builder: Callable[..., Any], classes: int) -> Any:
+    """Call a user's `build(num_classes)`, which may also take that under another name, or not at all."""
+    parameters = inspect.signature(builder).parameters
+    if "num_classes" in parameters:
+        return builder(num_classes=classes)
+    return builder(classes) if parameters else builder()
+
+
+class Wrapped(Network):
+    """Normalises, gives `net` any size and channels that it insists on, and takes the logits from its output."""
+
+    def __init__(self, net: Any, resize: int | None = None, channels: int | None = None) -> None:
+        super().__init__()
+        self.net = net
+        self.resize = resize
+        self.channels = channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The logits, [batch, classes]."""
+        output = self.net(self.resized(self.normalise(x)))
+        return output["logits"] if isinstance(output, dict) else getattr(output, "logits", output)
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features of `net`, if it offers them."""
+        return self.net.features(self.resized(x))
+
+    def classifier(self) -> Any:
+        """The last layer of `net`, if it offers that; else None."""
+        offers_it = inspect.ismethod(getattr(self.net, "classifier", None))
+        return self.net.classifier() if offers_it else None
+
+    def resized(self, x: Tensor) -> Tensor:
+        """`x` as `net` takes it."""
+        if self.channels is not None and x.shape[1] == 1:
+            x = x.expand(-1, self.channels, -1, -1)
+        return x if self.resize is None else F.interpolate(x, size=self.resize, mode="bilinear")
+
+
+class TimmClassifier(Wrapped):
     """Normalises, resizes if the architecture insists on a size, and calls timm's model, which is `net`."""
 
     _version = TIMM_CLASSIFIER_MARK
 
     def __init__(self, net: Any, resize: int | None, channels: int) -> None:
-        super().__init__()
-        self.net = net
-        self.resize = resize
+        super().__init__(net, resize)
         mean = list(net.pretrained_cfg["mean"])
         std = list(net.pretrained_cfg["std"])
         if channels != len(mean):
             mean = [sum(mean) / len(mean)]
             std = [sum(std) / len(std)]
         self.normalise = Normalise(mean, std)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """The logits, [batch, classes]."""
-        return self.net(self.resized(self.normalise(x)))
 
     def encode(self, x: Tensor) -> Tensor:
         """What timm calls the pre-logits."""
@@ -40,10 +73,6 @@ class TimmClassifier(Network):
     def classifier(self) -> nn.Module:
         """The last layer. A distilled model has two, which come as a tuple."""
         return self.net.get_classifier()
-
-    def resized(self, x: Tensor) -> Tensor:
-        """`x` at the size that `net` takes."""
-        return x if self.resize is None else F.interpolate(x, size=self.resize, mode="bilinear")
 
 
 class Reordered(nn.Module):

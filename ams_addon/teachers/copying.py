@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ams_addon.contract.errors import UserError
 from ams_addon.isolation import forked_randomness, set_mode
 from ams_addon.modules import tensors_of, unwrap
+from ams_addon.watching.hooks import drop_idle_hooks
 
 ModelFactory = Callable[[], nn.Module]
 FACTORY_CURE = "Pass factory=, a function that builds a fresh model of the same architecture."
@@ -32,6 +33,7 @@ def frozen_copy(model: nn.Module, factory: ModelFactory | None = None, leave_out
             parameter.requires_grad = False
             parameter.grad = None
         set_mode(frozen, training=False)
+        drop_idle_hooks(frozen)
     return frozen
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -262,7 +263,7 @@ class Trainer:
     def _keep_if_best(self, line: LogLine) -> None:
         if self._validation is None or "val_pgd20" not in line:
             return
-        merit = self._validation.merit
+        merit = partial(self._validation.merit, defended=self.step.objective.traits.attacks > 0)
         if not self.best_epoch or merit(line) > merit(self.history[self.best_epoch - 1]):
             state = self.step.evaluated_model().state_dict()
             self.best_epoch = line["epoch"]

@@ -60,14 +60,19 @@ class Validation:
             entries[f"val_balanced_{name}"] = (counts[present] / self._class_sizes[present]).mean().item()
         return entries
 
-    def merit(self, line: LogLine) -> tuple[bool, bool, float]:
-        """Higher is better. A model that has learned beats one that names a single class, however robust that is."""
+    def merit(self, line: LogLine, *, defended: bool) -> tuple[bool, bool, float]:
+        """Higher is better. A model that has learned beats one that names a single class, however robust that is.
+
+        A model that is not `defended` is judged by its clean accuracy.
+        """
         chance = 1 / int((self._class_sizes > 0).sum())
         above_chance = line.get("val_balanced_clean", line["val_clean"]) - chance
-        robust = line["val_pgd20"]
+        measure = "pgd20" if defended else "clean"
+        entries: Any = line
+        score = entries[f"val_{measure}"]
         if is_imbalanced(self.y.numpy()):
-            robust = line.get("val_balanced_pgd20", robust)
-        return above_chance > _CLEARLY_LEARNED * (1 - chance), above_chance > 1e-6, robust
+            score = entries.get(f"val_balanced_{measure}", score)
+        return above_chance > _CLEARLY_LEARNED * (1 - chance), above_chance > 1e-6, score
 
     def _survive(self, attacked: Classifier, plain: Classifier, x: Tensor, y: Tensor, batch_size: int) -> Tensor:
         count = len(x)

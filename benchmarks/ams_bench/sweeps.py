@@ -19,9 +19,8 @@ from ams_bench.output.errors import is_mendable, one_line
 from ams_bench.output.progress import say, without_notices
 from ams_bench.recipes.parsing import Settings, parse_assignment
 from ams_bench.recipes.pieces import Recipe, merge
-from ams_bench.recipes.schema import make_config
 from ams_bench.runs.sources import DataSource
-from ams_bench.training.configuring import configure
+from ams_bench.training.configuring import checked_settings, configure
 from ams_bench.training.job import train
 
 MAX_CELLS = 10_000
@@ -69,13 +68,13 @@ def plan(recipe: Recipe, grids: Sequence[str], out: Path, request: EvaluationReq
     jobs = []
     for choices in itertools.product(*axes):
         jobs.append(SweepJob(out / _folder_name(choices), recipe.with_assignments(choices), request))
-        request.threat(make_config(jobs[-1].recipe.settings()).threat)
+        request.threat(checked_settings(jobs[-1].recipe).threat)
     return jobs
 
 
 def check_data(jobs: Sequence[SweepJob]) -> dict[DataSource, Dataset]:
     """Refuse data that a cell could train on but not be evaluated on. Returns the last data set that it read."""
-    configs = [make_config(job.recipe.settings()) for job in jobs]
+    configs = [checked_settings(job.recipe) for job in jobs]
     loaded = {}
     for source in dict.fromkeys(DataSource.of(config) for config in configs if not config.pretrains):
         loaded = {source: source.load()}

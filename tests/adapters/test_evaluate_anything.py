@@ -1,12 +1,14 @@
 """Any model that classifies a batch can be evaluated, on data in any usual form."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ams_adapters.robustbench import compare, evaluate
+from ams_adapters.robustbench import Evaluation, compare, evaluate
 from ams_addon import UserError
 from problems import Masks, linear_problem
 from support import digits
@@ -79,3 +81,18 @@ def test_compare_gives_the_paired_difference_and_refuses_what_is_not_paired():
     ):
         with pytest.raises(UserError, match=message):
             compare(first, other)
+
+
+@pytest.mark.parametrize("attack", ["cw20", "fast", "autoattack"])
+def test_a_radius_for_each_feature_gives_the_closed_form(attack):
+    model, scales = nn.Linear(6, 2), torch.tensor([1000, 1, 1, 0.001, 1, 1])
+    x = torch.randn(24, 6) * scales
+    model.weight.data /= scales
+    radii = scales * torch.tensor([0.3, 0, 0.5, 0.2, 0, 0.1])
+    logits = model(x).detach()
+    robust = (logits[:, 0] - logits[:, 1]).abs() > ((model.weight[0] - model.weight[1]).abs() * radii).sum()
+    result = evaluate(model, (x, logits.argmax(1)), eps=radii, bounds=None, attacks=[attack])
+    assert np.array_equal(result.survivors, robust) and 0 < result.worst_case < 1 and not result.findings
+    assert Evaluation.from_json(json.loads(json.dumps(result.to_json()))).threat == result.threat
+    with pytest.raises(UserError, match=r"radii are shaped \(5,\)"):
+        evaluate(model, (x, logits.argmax(1)), eps=radii[:5], bounds=None)

@@ -17,9 +17,22 @@ from ams_addon.attacks import PGD
 from ams_addon.methods import TRADES, AMSPart, AWPPart
 from ams_addon.methods.advcl import contrastive_loss
 from ams_addon.training import Batch, Batches, MixedBatches, Pool, Trainer
-from support import Net, digits, make_step, same_state, shifted
+from support import Net, digits, make_step, nudge, same_state, shifted
 
 X, Y = digits(64)
+
+
+def watched_gradient(share=None):
+    """Of a hidden loss with AMS added: under DDP on a rank's share, or else on the whole batch."""
+    torch.manual_seed(0)
+    model = Net(batchnorm=False)
+    wrapped = model if share is None else nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    ams = AMS(wrapped, interval=1, watch=True)
+    ams.end_epoch()
+    nudge(model)
+    x, y = X[share or slice(None)], Y[share or slice(None)]
+    ams.add_to(wrapped(x).square().mean() + nn.functional.cross_entropy(wrapped(shifted(x, y)), y), x, y).backward()
+    return model.conv.weight.grad
 
 
 def observe(rank, world):
@@ -55,6 +68,7 @@ def observe(rank, world):
         ams.end_epoch()
         if rank == 0:
             ams.bank(X)  # a teacher that communicated would hang here
+        seen["watched"] = watched_gradient(share)
         torch.manual_seed(0)
         sharded = Net()
         expected = copy.deepcopy(sharded).eval()(X).detach()
@@ -86,6 +100,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     torch.testing.assert_close(first["gradients"], alone["gradients"])
     torch.testing.assert_close(first["contrast"][0], alone["contrast"][0])
     torch.testing.assert_close((first["contrast"][1] + second["contrast"][1]) / 2, alone["contrast"][1])
+    torch.testing.assert_close(first["watched"], watched_gradient())
     assert first["evaluation"] == second["evaluation"] == alone["evaluation"]
     assert len(first["mixed"]) == 5 and sorted([*first["mixed"], *second["mixed"]]) == sorted(alone["mixed"])
     assert first["images"] == 64 and len(first["trained"]) == 3

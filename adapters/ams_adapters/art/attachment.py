@@ -79,6 +79,7 @@ class _Attachment:
             defaults["runner"] = self._fast.run_teacher
             defaults["dtype"] = torch.bfloat16 if has_fast_bf16(self._classifier.device) else None
         self.ams = AMS(self._classifier.model, weight, 1 if self._interval_unknown else interval, **defaults | options)
+        self.ams.remove_hooks()  # the tap looks on instead, and only during a step
 
     def wrap(self, fit: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(fit)
@@ -134,15 +135,14 @@ class _Attachment:
 
         def add_ams(loss_module: nn.Module, inputs: tuple[Tensor, ...], loss: Tensor) -> Tensor:
             nonlocal losses_seen
-            if tap.latest is None:  # the attack, or AWP's proxy, is calling the same loss
+            adversarial = tap.claim_adversarial_pass()
+            if adversarial is None:  # the attack, or AWP's proxy, is calling the same loss
                 return loss
-            x_adv, logits = tap.latest
-            tap.latest = None
             losses_seen += 1
             if not self.ams.weight:
                 return loss
-            scale = len(x_adv) if getattr(loss_module, "reduction", None) == "sum" else 1
-            return loss + scale * self.ams.loss(x_adv, logits, inputs[1])
+            scale = len(adversarial.inputs) if getattr(loss_module, "reduction", None) == "sum" else 1
+            return loss + scale * self.ams.loss(adversarial.inputs, adversarial.output, inputs[1])
 
         proxy = getattr(self._host.trainer, "_proxy_classifier", None)
         with ExitStack() as stack:

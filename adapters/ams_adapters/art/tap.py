@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ams_addon.watching.passes import ModelPass, note_pass, passes_behind
+
 
 @contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
@@ -38,7 +40,7 @@ class Tap(nn.Module):
         # Set directly, since `nn.Module` would register the model as a submodule of itself.
         vars(self).update(shared, _tapped=model, _train_pass=train_pass)
         self.trains_in_eval = trains_in_eval
-        self.latest: tuple[Tensor, Any] | None = None  # the input and output of the last pass, if it was for training
+        self.passes: list[Any] = []  # the outputs of the training passes that no loss has claimed yet
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_tapped"], name)
@@ -47,11 +49,16 @@ class Tap(nn.Module):
         """The model's output. An attack's input takes a gradient, and a training pass's does not."""
         in_training_mode = self._tapped.training or self.trains_in_eval
         if not (in_training_mode and torch.is_grad_enabled() and not x.requires_grad):
-            self.latest = None
+            self.passes.clear()
             return self._tapped(x)
-        output = self._train_pass(x)
-        self.latest = (x, output)
-        return output
+        self.passes.append(note_pass(x, self._train_pass(x)))
+        return self.passes[-1]
+
+    def claim_adversarial_pass(self) -> ModelPass | None:
+        """That of the training passes since the last claim, if there were any. ART's trainers all make it last."""
+        passes = passes_behind(self.passes)
+        self.passes.clear()
+        return passes[-1] if passes else None
 
     def train(self, mode: bool = True) -> "Tap":
         """Set the model's mode through its own method."""

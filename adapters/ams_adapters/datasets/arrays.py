@@ -1,11 +1,12 @@
 """Arrays of images and labels, as people save them."""
 
 import logging
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,8 @@ logger = logging.getLogger("ams")
 _CHANNEL_COUNTS = (1, 3)
 _VALUES_AT_ONCE = 2**24
 _ROUNDING = 1e-5
+_SMALLEST_SIDE = 4
+_SIGNALS_CURE = "If they are not images, say so: --set layout=signals, or --layout signals."
 _KINDS = {"x": "x|images?|imgs?|data|features|inputs?", "y": "y|labels?|targets?"}
 _CLASS_NAME_KEYS = ("classes", "class_names", "classnames", "label_names", "target_names")
 
@@ -60,6 +63,8 @@ def load_npz(path: Path, reading: Reading) -> Dataset:
 
 def make_pool(images: np.ndarray, labels: np.ndarray | None, name: str, reading: Reading) -> Pool:
     """A pool in memory. Resized images are also known by what they were before. `name` is for messages."""
+    if reading.layout == "signals" or _are_signals(images.shape, images.dtype):
+        return Pool(as_signals(images, name), labels)
     x = as_images(images, name, reading.pixel_range)
     if reading.size is None or x.shape[2:] == reading.size:
         return Pool(x, labels)
@@ -67,6 +72,34 @@ def make_pool(images: np.ndarray, labels: np.ndarray | None, name: str, reading:
     logger.warning("%s: %d image(s) are resized from %s to %s pixels.", name, len(x), *sizes)
     resized = resize(x, reading.size, name)
     return Pool(resized, labels, known_ids=np.stack([sample_ids(resized), sample_ids(x)], axis=1))
+
+
+def holds_signals(path: Path) -> bool:
+    """Whether the inputs in an `.npz` are plainly not images. Only the arrays' headers are read."""
+    with suppress(UserError, OSError, ValueError), readable_archive(path) as archive:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        for (kind, _), key in _keys_by_role(path, members).items():
+            if kind == "x":
+                with archive.open(members[key]) as file:
+                    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+                    read_header = (
+                        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+                    )
+                    shape, _, dtype = read_header(file)
+                return _are_signals(shape, dtype)
+    return False
+
+
+def as_signals(array: np.ndarray, name: str) -> Tensor:
+    """Feature vectors, N×D, or signals, N×C×L, as float32 in their own units."""
+    if array.dtype.kind not in "buif" or not array.size or array.ndim not in (2, 3):
+        raise UserError(f"{name} must hold numbers shaped N×D or N×C×L, not {array.dtype} shaped {array.shape}.")
+    values = np.array(array, np.float32, order="C")
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"{name} holds NaN or inf, first in row {np.argwhere(~np.isfinite(values))[0, 0]}. Fill those in."
+        )
+    return torch.from_numpy(values)
 
 
 def resize(x: Tensor, size: tuple[int, ...], name: str) -> Tensor:
@@ -85,7 +118,8 @@ def channels_first(images: np.ndarray, name: str) -> np.ndarray:
         may_be_last = images.shape[3] in _CHANNEL_COUNTS
         if may_be_first != may_be_last:
             return images if may_be_first else images.transpose(0, 3, 1, 2)
-    raise UserError(f"{name} is shaped {images.shape}. Expected N×H×W, N×H×W×C or N×C×H×W, with 1 or 3 channels.")
+    expected = "N×H×W, N×H×W×C or N×C×H×W, with 1 or 3 channels"
+    raise UserError(f"{name} is shaped {images.shape}, and images are {expected}. {_SIGNALS_CURE}")
 
 
 def as_images(array: np.ndarray, name: str, pixel_range: PixelRange | None = None) -> Tensor:
@@ -136,7 +170,7 @@ def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise UserError(f"{path} is cut off, or is not an .npz file (a saved web page?): {error}") from error
 
 
-def _keys_by_role(path: Path, arrays: dict[str, np.ndarray]) -> dict[tuple[str, str], str]:
+def _keys_by_role(path: Path, arrays: Iterable[str]) -> dict[tuple[str, str], str]:
     """Each key by what it holds, "x" or "y", and by its split, which is "" if it names none."""
     keys: dict[tuple[str, str], str] = {}
     for key in arrays:
@@ -214,10 +248,18 @@ def _rescaled(images: np.ndarray, name: str) -> np.ndarray:
         return images.astype(np.float32).clip(0, 1)
     raise UserError(
         f"{name} spans [{low:.3g}, {high:.4g}]. Expected whole numbers up to 255 or floats in [0, 1]; if the images "
-        f"are normalised, undo that, because the model normalises for itself. {RANGE_CURE}"
+        f"are normalised, undo that, because the model normalises for itself. {RANGE_CURE} {_SIGNALS_CURE}"
     )
 
 
 def _check_fits(what: str, size: int) -> None:
     cure = "Save the images as class folders, which are streamed."
     check_fits(f"Reading {what}", 2 * size, torch.device("cpu"), cure)  # converting them makes a copy
+
+
+def _are_signals(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Rows of bytes that would fill a square picture may well be flattened images, so they are left undecided."""
+    if len(shape) == 2:
+        areas = (shape[1] // channels for channels in _CHANNEL_COUNTS if shape[1] % channels == 0)
+        return dtype != np.uint8 or not any(math.isqrt(area) ** 2 == area >= 64 for area in areas)
+    return len(shape) == 3 and min(shape[1:]) < _SMALLEST_SIDE

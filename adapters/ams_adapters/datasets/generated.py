@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from ams_adapters.cache import cache_folder, file_stamp
 from ams_adapters.datasets.arrays import channels_first, map_npy, readable_archive
-from ams_adapters.datasets.cache import cache_folder, file_stamp
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.datasets.dataset import Dataset
 from ams_adapters.datasets.folders import class_folders, report_unused

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ams_adapters.datasets.cache import cache_path, file_stamp
+from ams_adapters.cache import cache_path, file_stamp
 from ams_adapters.datasets.classes import canonical
 from ams_adapters.datasets.dataset import RANGE_CURE, PixelRange, Reading
 from ams_addon.contract.errors import UserError
@@ -152,10 +152,11 @@ class ImageFiles:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         """The images of these rows: uint8, N×3×H×W."""
         # Small images are all interpreter time, which threads only fight over.
-        images = _map(self._pixels, [self.paths[row] for row in rows], threaded=min(self.size) > 64)
+        images = _map(self.pixels, [self.paths[row] for row in rows], threaded=min(self.size) > 64)
         return np.array(images, np.uint8).reshape(len(rows), *self.size, 3).transpose(0, 3, 1, 2)
 
-    def _pixels(self, path: str) -> np.ndarray:
+    def pixels(self, path: str) -> np.ndarray:
+        """One file's image: uint8, H×W×3."""
         image = self._decoder(path)
         height, width = self.size
         if image.size != (width, height):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ams_adapters.cache import cache_folder, cache_path
 from ams_adapters.datasets.arrays import make_pool
-from ams_adapters.datasets.cache import cache_folder, cache_path
 from ams_adapters.datasets.classes import numbered, positions
 from ams_adapters.datasets.dataset import Dataset, Reading
 from ams_adapters.datasets.folders import class_folders, labelled_files

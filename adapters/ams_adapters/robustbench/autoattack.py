@@ -8,11 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from ams_adapters.extras import needs_extra
-from ams_addon.attacks import ThreatModel
-from ams_addon.attacks.threat import UNIT_BOUNDS
+from ams_adapters.robustbench.views import suits_square, view_for
 from ams_addon.evaluation.evaluator import Attack, Chunk, Evaluator
 from ams_addon.evaluation.result import is_class_count_notice
 
@@ -22,7 +20,6 @@ with needs_extra("eval"):
 _STANDARD_CLASSES = 10
 _MODEL_CALLS = {"apgd-ce": 100, "apgd-dlr": 100, "apgd-t": 900, "fab-t": 1800, "square": 5000}  # for a surviving batch
 _SQUARE_TOLERANCE = 0.002  # of the test set; AutoAttack's own threshold
-_SMALLEST_CANVAS = 8
 
 
 def autoattack(classes: int, input_shape: tuple[int, ...]) -> Attack:
@@ -32,7 +29,7 @@ def autoattack(classes: int, input_shape: tuple[int, ...]) -> Attack:
         stages[1] = "apgd-dlr"
     elif classes == 2:
         del stages[1]
-    note = "" if _suits_square(input_shape) else "; Square sees the inputs on a square canvas"
+    note = "" if suits_square(input_shape) else "; Square sees the inputs on a square canvas"
     run = partial(_run_stages, stages)
     if classes >= _STANDARD_CLASSES:
         return Attack("autoattack", f"standard AutoAttack: {', '.join(stages)}{note}", run)
@@ -53,7 +50,7 @@ def _run_stages(stages: list[str], evaluator: Evaluator, rows: Tensor) -> Tensor
 
 def _search(stage: str, evaluator: Evaluator, chunk: Chunk) -> Tensor:
     model = evaluator.model
-    view = _UnitView(evaluator.threat, chunk.x, on_canvas=stage == "square" and not _suits_square(chunk.x.shape[1:]))
+    view = view_for(evaluator.threat, chunk.x, square=stage == "square")
     expected_calls = _MODEL_CALLS[stage] * math.ceil(len(chunk.x) / model.batch_size)
     calls = 0
 
@@ -71,44 +68,8 @@ def _search(stage: str, evaluator: Evaluator, chunk: Chunk) -> Tensor:
     suite.apgd_targeted.n_target_classes = targets
     suite.fab.n_target_classes = targets
     with _library_contained(chunk.findings):
-        found, _ = suite.run_standard_evaluation(view.encode(chunk.x), chunk.y, batch_size=model.batch_size)
+        found, _ = suite.run_standard_evaluation(view.points, chunk.y, batch_size=model.batch_size)
     return view.decode(found)
-
-
-def _suits_square(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[1] == shape[2] >= _SMALLEST_CANVAS
-
-
-class _UnitView:
-    """The inputs as AutoAttack takes them: in [0, 1] and, `on_canvas`, as square images."""
-
-    def __init__(self, threat: ThreatModel, x: Tensor, *, on_canvas: bool) -> None:
-        self._shape = x.shape[1:]
-        self._on_canvas = on_canvas
-        self._rescaled = threat.bounds != UNIT_BOUNDS
-        # Where there is no bound, one lies so far out that the attack never feels it.
-        low, high = threat.bounds
-        self._low = low if math.isfinite(low) else x.min().item() - 2 * threat.eps
-        self._span = (high if math.isfinite(high) else x.max().item() + 2 * threat.eps) - self._low
-        self.eps = threat.eps / self._span
-
-    def encode(self, x: Tensor) -> Tensor:
-        unit = ((x - self._low) / self._span).contiguous()
-        if not self._on_canvas:
-            return unit if len(self._shape) == 3 else unit.view(len(x), 1, 1, -1)  # it takes three axes for one image
-        if len(self._shape) == 3:
-            _, height, width = self._shape
-            side = max(height, width, _SMALLEST_CANVAS)
-            return F.pad(unit, (0, side - width, 0, side - height), value=0.5)
-        side = max(math.isqrt(self._shape.numel() - 1) + 1, _SMALLEST_CANVAS)
-        return F.pad(unit.flatten(1), (0, side**2 - self._shape.numel()), value=0.5).view(-1, 1, side, side)
-
-    def decode(self, points: Tensor) -> Tensor:
-        if self._on_canvas and len(self._shape) == 3:
-            points = points[:, :, : self._shape[1], : self._shape[2]].contiguous()
-        elif len(self._shape) != 3:
-            points = points.flatten(1)[:, : self._shape.numel()].reshape(-1, *self._shape)
-        return points * self._span + self._low if self._rescaled else points
 
 
 class _FindingsHandler(logging.Handler):

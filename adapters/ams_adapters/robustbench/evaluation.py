@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ams_adapters.robustbench.sources import DataSource, ModelSource, load_source, read_data
-from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds, ThreatModel, parse_norm
+from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds, Radius, ThreatModel, parse_norm
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.logits import Selector
 from ams_addon.contract.options import Count, Natural, checked
@@ -33,7 +33,7 @@ def evaluate(
     model: ModelSource,
     data: DataSource,
     norm: str = "Linf",
-    eps: float | str | None = None,
+    eps: Radius | None = None,
     attacks: Sequence[str] = ("pgd20", "cw20", "autoattack"),
     *,
     bounds: Bounds | None = UNIT_BOUNDS,
@@ -52,7 +52,8 @@ def evaluate(
         model: a module, a run's folder, a weights file of ours, or a name in RobustBench's zoo for `zoo_dataset`.
         data: (inputs, labels), a DataLoader or a Dataset. Inputs are [samples, ...], floats or uint8 images.
         norm: "Linf" or "L2".
-        eps: in the units of the inputs. By default RobustBench's: 8/255 for "Linf" and 0.5 for "L2".
+        eps: in the units of the inputs. By default RobustBench's: 8/255 for "Linf" and 0.5 for "L2". Under
+            "Linf" it may be an array with a radius for each feature.
         attacks: any of "pgdN", "cwN", "autoattack", "fast", and with a `surrogate` "transfer-pgdN", "transfer-cwN".
         bounds: the lowest and the highest valid input, or None for no bounds.
         select: the index, key or function that finds the logits in the model's output.

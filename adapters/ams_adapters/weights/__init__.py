@@ -1,4 +1,4 @@
-"""Weight files: ours, which describe their own network, and other people's. No code in any of them is ever run."""
+"""Weight files: ours, which describe their own network, and other people's. No pickled code in them ever runs."""
 
 from pathlib import Path
 
@@ -12,13 +12,16 @@ from ams_addon.contract.errors import UserError
 __all__ = ["load_model", "save_weights"]
 
 
-def load_model(path: str | Path, spec: ModelSpec | None = None, *, key: str | None = None) -> nn.Module:
+def load_model(
+    path: str | Path, spec: ModelSpec | None = None, *, key: str | None = None, trust_code: bool = False
+) -> nn.Module:
     """The classifier in a weights file, or a run's best one, in eval mode.
 
     Args:
         path: a file, or a run's folder.
         spec: the network, for a file that we did not write.
         key: which set of weights to take from a file that holds several, such as "state_dict_ema".
+        trust_code: let the code run that the file names as its model, now and from now on.
 
     Example:
         model = load_model("runs/a/best.safetensors")
@@ -31,6 +34,8 @@ def load_model(path: str | Path, spec: ModelSpec | None = None, *, key: str | No
             raise UserError(f"{file} does not say which network it is for. Use load_model(path, ModelSpec(...)).")
         weights = import_weights(file, spec, key or next(iter(trainer_checkpoints(file)), None))
     weights.check_classifies(file)
+    if trust_code and weights.spec.code is not None:
+        weights.spec.code.trust()
     return weights.build()
 
 

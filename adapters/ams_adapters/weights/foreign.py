@@ -33,9 +33,12 @@ def import_weights(path: Path, spec: ModelSpec, key: str | None = None) -> Weigh
     A set of weights is found at any depth of dicts, and under any prefix. Where the file holds several different ones
     that fit, `key` must say which. The result's spec has any normalisation that the file stores, and its stem.
     """
+    spec = spec.with_code()
     states = dict(_find_states(_read(path)))
     if not states:
         raise UserError(f"{path} holds no state dict. If it is a whole pickled model, save its state_dict() instead.")
+    if spec.origin == "huggingface" and not _fitting(states, _shapes(spec)):
+        states = {place: spec.in_current_names(_tensors(state)) for place, state in states.items()}
     fitting = {stem: _fitting(states, _shapes(replace(spec, stem=stem))) for stem in _stems_to_try(spec)}
     stem = _choose_stem(path, spec, fitting, states)
     candidates = fitting[stem]
@@ -46,7 +49,7 @@ def import_weights(path: Path, spec: ModelSpec, key: str | None = None) -> Weigh
     spec = replace(spec, stem=stem)
     own, others = _split(states[place], prefix, _shapes(spec))
     spec = _with_stored_normalisation(spec, others)
-    ours = "net." if spec.timm_name else ""
+    ours = "net." if spec.is_wrapped else ""
     state = {ours + name: tensor.detach() for name, tensor in own.items()}
     return Weights(_with_counters(state, spec), spec)
 
@@ -92,7 +95,7 @@ def _tensors(state: State) -> dict[str, Tensor]:
 def _shapes(spec: ModelSpec) -> dict[str, torch.Size]:
     """Of the network's tensors, by the names that they have without our wrapper."""
     model: Any = spec.skeleton()
-    bare: nn.Module = model.net if spec.timm_name else model
+    bare: nn.Module = model.net if spec.is_wrapped else model
     return {name: tensor.shape for name, tensor in bare.state_dict().items() if not name.endswith(_OPTIONAL_SUFFIX)}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ams_adapters.extras import needs_extra
 from ams_adapters.networks import ModelSpec
+from ams_adapters.user_code import UserCode, is_user_code
 from ams_addon.contract.errors import UserError
 from ams_addon.isolation import forked_randomness
 from ams_addon.storage.digest import state_digest
@@ -39,6 +40,7 @@ class Weights:
         input_shape: of one input, such as (channels, height, width).
         lineage: what the model has seen.
         run: the digest of the provenance of the run that wrote it.
+        pixel_range: the values that stood for black and white in its images, if they had to be declared.
     """
 
     state: Mapping[str, Tensor]
@@ -48,6 +50,12 @@ class Weights:
     input_shape: tuple[int, ...] | None = None
     lineage: Lineage | None = None
     run: str | None = None
+    pixel_range: tuple[float, float] | None = None
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """`input_shape`; or where that is not known, the square image of the spec."""
+        return self.input_shape or (self.spec.channels, self.spec.image_size, self.spec.image_size)
 
     def check_classifies(self, name: object) -> None:
         """Refuse an encoder whose last layer is not trained. `name` says whose weights these are."""
@@ -63,8 +71,12 @@ class Weights:
 
     def load_into(self, model: nn.Module) -> None:
         """Give `model` these weights, all of them and no others."""
+        state = self.state
+        if self.spec.origin == "huggingface" and state.keys() != model.state_dict().keys():
+            bare = self.spec.in_current_names({name.removeprefix("net."): tensor for name, tensor in state.items()})
+            state = {f"net.{name}": tensor for name, tensor in bare.items()}
         try:
-            model.load_state_dict(self.state)
+            model.load_state_dict(state)
         except RuntimeError as error:
             raise UserError(f"The weights do not fit {self.spec.name}: {' '.join(str(error).split())[:300]}") from None
 
@@ -74,12 +86,13 @@ class Weights:
         header = {
             "version": WEIGHTS_VERSION,
             "checksum": state_digest(tensors),
-            "spec": asdict(self.spec),
+            "spec": asdict(self.spec.with_code()),
             "trained_head": self.trained_head,
             "classes": self.classes,
             "input_shape": self.input_shape,
             "lineage": self.lineage and _encoded(self.lineage),
             "run": self.run,
+            "pixel_range": self.pixel_range,
         }
         write_file(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(header)}))
 
@@ -122,6 +135,7 @@ def read_weights(path: Path) -> Weights | None:
         input_shape=tuple(header["input_shape"]) if header.get("input_shape") else None,
         lineage=_decoded(header["lineage"]) if header.get("lineage") else None,
         run=header.get("run"),
+        pixel_range=header.get("pixel_range") and tuple(header["pixel_range"]),
     )
 
 
@@ -136,10 +150,12 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def spec_from_json(fields: Mapping[str, Any]) -> ModelSpec:
-    """A `ModelSpec` from its fields as JSON holds them."""
+    """A `ModelSpec` from its fields as JSON holds them. Code that it names is not trusted for that."""
     restored: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
     }
+    if is_user_code(restored["name"]):
+        restored["code"] = UserCode(**restored.get("code") or {"name": restored["name"]})
     return ModelSpec(**restored)
 
 

@@ -4,7 +4,7 @@ import typer
 
 from ams_bench.commands import doctor
 from ams_bench.commands.measuring import bench, evaluate, report, reproduce
-from ams_bench.commands.shipping import export
+from ams_bench.commands.shipping import export, predict, trust
 from ams_bench.commands.training import adopt, demo, recipes, sweep, train
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app.command("report")(report.command)
 app.command("sweep")(sweep.command)
 app.command("recipes")(recipes.command)
 app.command("reproduce")(reproduce.command)
+app.command("predict")(predict.command)
 app.command("export")(export.command)
+app.command("trust")(trust.command)
 app.command("bench")(bench.command)
 app.command("doctor")(doctor.command)

@@ -18,11 +18,13 @@ Images = Annotated[int | None, Option(min=1, help="Use only this many test image
 
 Data = Annotated[Path | None, Option(help="A data set's folder, a tree of class folders, or an .npz file.")]
 DatasetName = Annotated[str | None, Option(help="A published data set, or imagenet. By default cifar10, or the run's.")]
-Layout = Annotated[str | None, Option(help="Where that is unclear: the subfolders of --data are splits, or classes.")]
+Layout = Annotated[
+    str | None, Option(help="Where that is unclear: the subfolders of --data are splits, or classes; or signals.")
+]
 PixelRange = Annotated[str | None, Option(help="Black and white in images of more than 8 bits, such as 0,4095.")]
 ImageSize = Annotated[int | None, Option(min=4, help="For someone else's file: the side of the images that it takes.")]
 
-Model = Annotated[str | None, Option(help="For someone else's file: its network.")]
+Model = Annotated[str | None, Option(help="For someone else's file: its network, or mine.py:build.")]
 Normalise = Annotated[str | None, Option(help="What that expects: none, half, cifar10, imagenet, ...")]
 Mean = Annotated[str | None, Option(help="Or its mean, such as 0.49,0.48,0.45, with --std.")]
 Std = Annotated[str | None, Option(help="Its standard deviation.")]

@@ -17,7 +17,9 @@ def sized_for(weights: Weights, source: DataSource, files: TodaysFiles) -> DataS
     """`source` at the size of the images that the model was made for."""
     shape = weights.input_shape
     if shape is not None:
-        return replace(source, image_size=(shape[1], shape[2])) if len(shape) == 3 else source
+        return (
+            replace(source, image_size=(shape[1], shape[2])) if len(shape) == 3 else replace(source, layout="signals")
+        )
     side = weights.spec.image_size  # only the longer side is known
     with without_notices():
         fits = max(files.dataset(source).input_shape[1:]) == side

@@ -10,6 +10,7 @@ from ams_adapters.datasets import Dataset
 from ams_adapters.weights.foreign import trainer_checkpoints
 from ams_adapters.weights.ours import Weights, read_weights
 from ams_addon.attacks import ThreatModel
+from ams_addon.attacks.threat import UNIT_BOUNDS
 from ams_addon.contract.errors import UserError
 from ams_addon.storage.checkpoint import Checkpoint
 from ams_addon.storage.digest import digest, file_digest, state_digest
@@ -17,6 +18,7 @@ from ams_addon.training import Acceleration
 from ams_bench.devices import device_name, start_device
 from ams_bench.evaluating.foreign import ForeignOptions
 from ams_bench.evaluating.images import select_images, sized_for
+from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.evaluating.targets import predictions
 from ams_bench.output.progress import say
 from ams_bench.recipes.schema import Config, make_config
@@ -29,12 +31,14 @@ from ams_bench.runs.sources import DataSource, EvaluationSource, LabelledImages
 _IMAGES_CHECKED = 10_000
 
 
-def import_run(path: Path, folder: Path, data: DataSource, threat: ThreatModel, foreign: ForeignOptions) -> Run:
+def import_run(path: Path, folder: Path, data: DataSource, request: EvaluationRequest, foreign: ForeignOptions) -> Run:
     """Write the run, and print each checkpoint's clean accuracy. The same file may be imported there again."""
     if not path.exists():
         raise UserError(f"There is no checkpoint at {path}.")
     if Run(path).exists:
         raise UserError(f"{path} is a run already.")
+    if path.is_dir() and not Run(path).has_checkpoint:
+        raise UserError(f"{path} is a folder with no Trainer's checkpoint.pt. Name the file that holds the weights.")
     path = path / "checkpoint.pt" if path.is_dir() else path
     ours = read_weights(path)
     if ours is None:
@@ -53,13 +57,17 @@ def import_run(path: Path, folder: Path, data: DataSource, threat: ThreatModel, 
         checkpoints = {"best": replace(ours, classes=classes, input_shape=ours.input_shape or dataset.input_shape)}
     accuracies = {name: _clean_accuracy(weights, data, files, foreign) for name, weights in checkpoints.items()}
 
+    is_images = len(dataset.input_shape) == 3
+    threat = request.threat(ThreatModel(bounds=UNIT_BOUNDS if is_images else None))
+    data = data if is_images else replace(data, layout="signals")
     record = _record(path, checkpoints, _config(checkpoints["best"], data, threat))
     with Run(folder).locked():
         run = Run(folder)
         _check_free(run, path)
         run.write_record(record)
         for name, weights in checkpoints.items():
-            replace(weights, lineage=weights.lineage or UNKNOWN_PAST, run=record.identity).save(run.weights_path(name))
+            described = replace(weights, run=record.identity, pixel_range=weights.pixel_range or data.pixel_range)
+            replace(described, lineage=weights.lineage or UNKNOWN_PAST).save(run.weights_path(name))
         if len(checkpoints) > 1:
             run.write_history((Checkpoint(path.parent).load() or {}).get("history", []))
         run.mark_finished()
@@ -98,7 +106,7 @@ def _config(weights: Weights, data: DataSource, threat: ThreatModel) -> Config:
     """Only what later commands need is meant: the data, the threat model and the network."""
     reading = {"layout": data.layout, "pixel_range": data.pixel_range, "test_fraction": data.test_fraction}
     where = {"dataset": data.name, "data": data.path, **reading}
-    return make_config({**where, "model": weights.spec.name, "norm": threat.norm, "eps": threat.eps})
+    return make_config({**where, "augment": "none", "model": weights.spec.name, "norm": threat.norm, "eps": threat.eps})
 
 
 def _record(path: Path, checkpoints: dict[str, Weights], config: Config) -> RunRecord:

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ams_adapters.datasets.cache import cache_folder
+from ams_adapters.cache import cache_folder
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.robustbench import imagenet_test_set
 from ams_adapters.robustbench.leaderboard import STANDARD_RADII
 from ams_adapters.robustbench.sources import ModelSource, is_zoo_name, load_source
 from ams_adapters.weights.ours import Weights
 from ams_addon.attacks import ThreatModel
+from ams_addon.attacks.threat import UNIT_BOUNDS, parse_norm
 from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool
 from ams_addon.evaluation.model import PreparedModel
@@ -30,7 +31,7 @@ from ams_bench.evaluating.measuring import measure
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.runs.current import TodaysFiles, caveats, count_seen
 from ams_bench.runs.folder import Run, runs_within
-from ams_bench.runs.lineage import UNKNOWN_PAST, lineage_of, open_weights
+from ams_bench.runs.lineage import UNKNOWN_PAST, lineage_of, open_our_weights, open_weights
 from ams_bench.runs.results import Result, in_light_of
 from ams_bench.runs.sources import DataSource, EvaluationSource, LabelledImages
 
@@ -108,10 +109,6 @@ def evaluate_file(path: Path, request: EvaluationRequest, foreign: ForeignOption
     weights, run = (None, None) if is_zoo_name(path) else open_weights(path)
     if weights is None and not is_zoo_name(path):
         foreign.check_describes(path)
-    norm = request.threat(ThreatModel()).norm
-    threat = request.threat(
-        ThreatModel(norm, STANDARD_RADII.get((dataset_name, norm), STANDARD_RADII["cifar10", norm]))
-    )
     lineage = UNKNOWN_PAST if weights is None else lineage_of(weights, run)
 
     classes: Sequence[str]
@@ -125,6 +122,7 @@ def evaluate_file(path: Path, request: EvaluationRequest, foreign: ForeignOption
         channels = files.dataset(data).input_shape[0] if weights is None else weights.spec.channels
         images = select_images(EvaluationSource(data, tuple(classes), channels, request.images), files)
 
+    threat = request.threat(_usual_threat(dataset_name, request, images))
     if is_zoo_name(path):
         model = load_source(path, threat.norm, dataset_name)
     else:
@@ -144,6 +142,13 @@ def predictions(model: nn.Module, pool: Pool) -> np.ndarray:
     x, _ = pool.read()
     with PreparedModel(model, x) as prepared:
         return prepared.logits(x).argmax(1).cpu().numpy()
+
+
+def _usual_threat(dataset: str, request: EvaluationRequest, images: LabelledImages) -> ThreatModel:
+    """That of the data set's leaderboard, or else of CIFAR-10's. Only images have bounds."""
+    norm = parse_norm(request.norm or "Linf")
+    radius = STANDARD_RADII.get((dataset, norm), STANDARD_RADII[DEFAULT_DATASET, norm])
+    return ThreatModel(norm, radius, UNIT_BOUNDS if len(images.pool.image_shape) == 3 else None)
 
 
 def _described(result: Result, lineage: Lineage, images: LabelledImages, run: Run | None) -> Result:
@@ -183,12 +188,7 @@ def _imagenet(request: EvaluationRequest, preprocessing: str) -> LabelledImages:
 def _open_surrogate(path: Path | None, classes: Sequence[str]) -> ModelSource | None:
     if path is None or is_zoo_name(path):
         return path
-    weights, _ = open_weights(path)
-    if weights is None:
-        raise UserError(
-            f"--surrogate: {path} does not say which network it is for. Make a run of it first, and name that: "
-            f"ams import {path} --model NAME --normalise NAME --data DATA --out RUN"
-        )
+    weights, _ = open_our_weights(path)
     weights.check_classifies(path)
     if weights.classes is None or are_numbers(weights.classes) != are_numbers(classes):
         return weights.build()

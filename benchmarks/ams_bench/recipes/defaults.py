@@ -1,10 +1,16 @@
-"""Defaults that depend on the model. Every command that trains gets its configuration here."""
+"""Defaults that depend on the data or the model. Every command that trains gets its configuration here."""
 
+import os
+from pathlib import Path
+
+from ams_adapters.datasets.arrays import holds_signals
 from ams_adapters.networks import ModelSpec
+from ams_adapters.user_code import is_user_code
 from ams_bench.recipes.parsing import Settings
 from ams_bench.recipes.pieces import Recipe, merge
-from ams_bench.recipes.schema import Config, make_config
+from ams_bench.recipes.schema import Config
 
+_FOR_SIGNALS = {"layout": "signals", "augment": "none", "model": "mlp"}
 _RATES = {"adamw": 5e-4}  # SGD keeps the recipe's
 _FINE_TUNING_RATES = {"sgd": 0.01, "adamw": 1e-4}
 # Without BatchNorm, the paper's SGD at 0.1 leaves most networks at chance.
@@ -15,13 +21,23 @@ _WITHOUT_BATCHNORM = {
 }
 
 
-def model_defaults(recipe: Recipe, init_network: ModelSpec | None) -> Settings:
-    """What suits the recipe's model better than the paper's settings. `init_network` is that of its `init`.
+def data_defaults(recipe: Recipe) -> Settings:
+    """What suits the recipe's data, if they are feature vectors or signals."""
+    settings = recipe.settings()
+    data = settings.get("data")
+    in_a_file = isinstance(data, str | Path) and holds_signals(Path(os.path.expanduser(data)))  # noqa: PTH111
+    return dict(_FOR_SIGNALS) if in_a_file or settings.get("layout") == "signals" else {}
 
-    A named recipe that names its optimiser, and a YAML file with any of its settings, are taken as they are.
+
+def model_defaults(recipe: Recipe, config: Config, init_network: ModelSpec | None) -> Settings:
+    """What suits the recipe's model better than the paper's settings. `config` is the recipe without these defaults.
+
+    `init_network` is that of its `init`. A named recipe that names its optimiser, and a YAML file with any of its
+    settings, keep theirs.
     """
-    config = make_config(recipe.settings())
     defaults: Settings = {"model": None} if config.init and "model" not in recipe.named else {}
+    if config.model is not None and is_user_code(config.model):  # by the contract, it normalises for itself
+        defaults["normalise"] = False
     if "name" in recipe.named.get("optimizer", {}) or "optimizer" in recipe.from_files:
         return defaults
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from ams_adapters.datasets.classes import numbered
 from ams_adapters.networks import ModelSpec
+from ams_adapters.user_code import absolute_name
 from ams_adapters.weights.ours import Weights
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.inputs import as_floats
 from ams_addon.data.pool import Pool
 from ams_addon.isolation import forked_randomness
-from ams_addon.methods.objectives.linear import last_layer
 from ams_addon.runtime import ranks
 from ams_addon.runtime.memory import check_fits
 from ams_bench.recipes.schema import Config
@@ -29,14 +29,18 @@ def fresh_network(
     """The configuration's model, made for these images."""
     if config.model is None:
         raise UserError("This recipe fine-tunes a pre-trained encoder. Name its run: --set init=RUN")
-    _, height, width = train.image_shape
+    shape = train.image_shape
     mean, std = channel_statistics(train) if config.normalise and not config.pretrained else (None, None)
-    spec = ModelSpec.for_inputs(config.model, len(classes), train.image_shape, mean, std)
-    if spec.timm_name is not None and height != width:
-        raise UserError(f"timm's models are set up for square images, and these are {width}×{height}. Set image_size.")
-    if spec.timm_name is None:  # not every timm model runs without data
+    spec = ModelSpec.for_inputs(config.model, len(classes), shape, mean, std)
+    if spec.origin == "timm" and shape[1] != shape[2]:
+        raise UserError(
+            f"timm's models are set up for square images, and these are {shape[2]}×{shape[1]}. Set image_size."
+        )
+    if spec.origin == "ours":  # not every other model runs without data
         batch = max(2, min(config.batch_size, len(train)) // ranks.world_size())
-        _check_training_fits(spec, (batch, *train.image_shape), device)
+        _check_training_fits(spec, (batch, *shape), device)
+    if config.pretrained:
+        spec = spec.with_pretrained_normalisation()
     return spec.build(config.pretrained), spec
 
 
@@ -45,14 +49,15 @@ def inherited_network(
 ) -> tuple[nn.Module, ModelSpec]:
     """The network of `init`. It gets a fresh last layer, unless its own is trained for these very classes."""
     source = init.spec
-    channels, height, width = train.image_shape
-    if config.model not in (None, source.name):
+    channels, *sides = train.image_shape
+    size = max(sides, default=1)
+    if config.model not in (None, absolute_name(source.name)):
         raise UserError(f"init holds a {source.name}, and this recipe trains a {config.model}. Use --set model=null.")
     if source.channels != channels:
-        raise UserError(f"init takes images of {source.channels} channel(s), and these have {channels}. Convert them.")
-    if source.image_size != max(height, width):
+        raise UserError(f"init takes inputs of {source.channels} channel(s), and these have {channels}. Convert them.")
+    if source.image_size != size:
         raise UserError(
-            f"init was trained on images of {source.image_size} pixels, and these have {max(height, width)}. "
+            f"init was trained on images of {source.image_size} pixels, and these have {size}. "
             f"Use --set image_size={source.image_size}."
         )
     spec = replace(source, classes=max(len(classes), 2))
@@ -61,21 +66,28 @@ def inherited_network(
     nameless = numbered(source.classes)
     same_names = init.classes in (None, nameless, list(classes)) or list(classes) == nameless
     if not (init.trained_head and same_names and spec == source) or config.objective.traits.trains_new_head:
-        head = last_layer(network)
-        head_name = next(name for name, module in network.named_modules() if module is head)
-        state |= head.state_dict(prefix=f"{head_name}.")
+        fresh = network.state_dict()
+        state |= {name: fresh[name] for name in _names_in_the_head(spec)}
     replace(init, state=state, spec=spec).load_into(network)
     return network, spec
 
 
 def channel_statistics(pool: Pool) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation over evenly spaced images, to three decimals."""
+    """Each channel's mean and standard deviation over evenly spaced samples; for images, to three decimals."""
     count = min(len(pool), 2000 if pool.resident else 256)
     images, _ = pool.subset(np.linspace(0, len(pool) - 1, count).astype(int)).read()
-    std, mean = torch.std_mean(as_floats(images), dim=(0, 2, 3))
+    std, mean = torch.std_mean(as_floats(images), dim=[axis for axis in range(images.ndim) if axis != 1])
+    if images.ndim != 4:  # features come in any unit
+        return tuple(mean.tolist()), tuple(value or 1.0 for value in std.tolist())
     return tuple(round(value, 3) for value in mean.tolist()), tuple(
         max(round(value, 3), 0.01) for value in std.tolist()
     )
+
+
+def _names_in_the_head(spec: ModelSpec) -> list[str]:
+    """Of the tensors whose shape depends on the number of classes."""
+    own, wider = (replace(spec, classes=spec.classes + more).skeleton().state_dict() for more in (0, 1))
+    return [name for name, tensor in own.items() if tensor.shape != wider[name].shape]
 
 
 def _check_training_fits(spec: ModelSpec, batch_shape: tuple[int, ...], device: torch.device) -> None:

@@ -21,11 +21,13 @@ class Recipe:
         named: those of a named recipe.
         from_files: those of YAML files.
         assigned: those of the command line.
+        from_a_run: one of the files is a run's `config.yaml`, which someone else may have written.
     """
 
     named: Settings
     from_files: Settings
     assigned: Settings
+    from_a_run: bool = False
 
     def settings(self, defaults: Settings | None = None) -> Settings:
         """All the layers merged. `defaults` override the named recipe, but nothing that the user wrote."""
@@ -43,17 +45,20 @@ class Recipe:
 def read_recipe(recipe: str, assignments: Iterable[str] = ()) -> Recipe:
     """A named recipe or a YAML file, with `KEY=VALUE` assignments."""
     from_files: Settings = {}
+    from_a_run = False
     folder = Path()
     parent: str | None = recipe
     for _ in range(_MAX_EXTENDS + 1):
         if parent is None or not parent.lower().endswith((".yaml", ".yml")):
             named = {} if parent is None else compose(parent)
-            return Recipe(named, from_files, {}).with_assignments(assignments)
+            return Recipe(named, from_files, {}, from_a_run).with_assignments(assignments)
         path = folder / Path(parent).expanduser()
         settings = read_yaml(path)
-        parent = str(settings.pop("extends")) if settings.get("extends") else settings.pop("extends", None)
+        extended = settings.pop("extends", None)
+        parent = None if extended is None else str(extended)
         from_files = merge(settings, from_files)
         folder = path.parent
+        from_a_run |= (folder / "run.json").exists()
     raise UserError(f"{recipe} extends itself, or more than {_MAX_EXTENDS} other files.")
 
 

@@ -11,10 +11,12 @@ data:
   mnist: {dataset: mnist, augment: none}
   stl10: {dataset: stl10, image_size: 32}
   images: {dataset: null}  # your own, through --data
+  tabular: {dataset: null, layout: signals, augment: none, model: mlp}  # your own feature vectors or signals, from an .npz
   digits:  # scikit-learn's 8×8 digits, for the demo
     {dataset: digits, model: small, augment: none, eps: 0.1, epochs: 20, batch_size: 64, optimizer: {lr: 0.05}}
 
 methods:
+  standard: {method: standard}  # no attack: the undefended baseline
   pgd: {method: pgd}
   trades: {method: trades, attack: {start: gaussian}}
   mart: {method: mart, attack: {start: gaussian}}
@@ -150,6 +152,7 @@ catalogue:
   - [[cifar10, cifar100], [sehwag], ["", ams]]
   - [[cifar10], [pgd, trades], [er, der, gcr, dgc, ewc, lwf, sat, te, ls]]
   - [[cifar10], [best, quick]]
-  - [[mnist, stl10, images, digits], [pgd], ["", ams]]
+  - [[cifar10, images, tabular], [standard]]
+  - [[mnist, stl10, images, tabular, digits], [pgd], ["", ams]]
   - [[cifar10, cifar100, svhn, tinyimagenet, images], [simclr, advcl, advcl-ams]]
   - [[cifar10, cifar100, svhn, tinyimagenet, stl10, images], [advcl-slf, advcl-alf, advcl-alf-ams, advcl-aff, advcl-aff-ams]]

@@ -5,13 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ValidationError, create_model
+from pydantic import AfterValidator, BeforeValidator, ValidationError, create_model
 
 from ams_adapters.datasets.dataset import Layout, PixelRange, Reading
 from ams_adapters.networks import ModelSpec
+from ams_adapters.user_code import absolute_name, is_user_code
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.attacks.pgd import Start
-from ams_addon.attacks.threat import parse_norm
+from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds, parse_norm
 from ams_addon.contract.errors import UserError, listed, unknown
 from ams_addon.contract.options import BelowOne, Fraction, NonNegative, Positive, Range
 from ams_addon.data.augment import AUGMENTATIONS
@@ -99,13 +100,14 @@ class Config(Section):
     augment: str = "crop-flip"
     generated: GeneratedSection | None = None
     pseudo_labels: PseudoLabelSection = PseudoLabelSection()
-    model: str | None = "preactresnet18"
+    model: Annotated[str, AfterValidator(absolute_name)] | None = "preactresnet18"
     pretrained: bool = False
     normalise: bool = True
     init: Location | None = None
     method: str = "pgd"
     norm: Annotated[str, BeforeValidator(parse_norm)] = "Linf"
     eps: NonNegative = 8 / 255
+    bounds: Bounds | None = None
     attack: AttackSection = AttackSection()
     epochs: Annotated[int, _between(1, 100_000)] = 200
     batch_size: Annotated[int, _between(2, 2**20)] = 128
@@ -119,8 +121,8 @@ class Config(Section):
 
     @property
     def threat(self) -> ThreatModel:
-        """The norm and the radius."""
-        return ThreatModel(self.norm, self.eps)
+        """The norm, the radius and the bounds: [0, 1] for images, and by default none for other inputs."""
+        return ThreatModel(self.norm, self.eps, self.bounds if self.layout == "signals" else UNIT_BOUNDS)
 
     @property
     def objective(self) -> type[Objective]:
@@ -164,6 +166,8 @@ class Config(Section):
             settings.pop(key, None)
         if self.init is not None:
             settings.pop("model", None)
+        elif self.model is not None and is_user_code(self.model):  # a file is known by its text
+            settings["model"] = Path(self.model).name
         if self.pseudo_labels.file is not None:
             settings["pseudo_labels.source"] = "a file"
         switched_on = [key for key in self.parts if key not in left_out] + (["generated"] if self.generated else [])
@@ -215,6 +219,10 @@ def _check_across_sections(config: Config) -> None:
     if config.model is not None:
         ModelSpec(config.model)
     Reading(pixel_range=config.pixel_range)
+    if config.layout != "signals" and config.bounds is not None:
+        raise UserError("bounds are for inputs that are not images. Those are always in [0, 1].")
+    if config.layout == "signals" and (config.augment != "none" or config.pretrains or config.image_size):
+        raise UserError("Augmentation, image_size and pre-training need images, and these inputs are not.")
     attack = config.build_attack()
     makes_examples = config.objective.traits.attacks and attack.steps
     for key, kind in config.parts.items():

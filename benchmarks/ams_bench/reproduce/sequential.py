@@ -28,7 +28,7 @@ def sequential_accuracy(run: Run) -> list[list[float]]:
             raise UserError(f"{run.folder} has lost checkpoint.pt, which held each stage's examples.")
         sets = list(state["parts"][ForgettingTracker.key][WRITE_ONCE].values())
         with forked_randomness(0):
-            model = run.record.network.build().to(start_device())
+            model = run.weights("final").spec.build().to(start_device())
         matrix = []
         for stage, (x, y) in enumerate(sets, 1):
             _train_without_attack(model, x, y, epochs=max(1, run.config.epochs // len(sets)))

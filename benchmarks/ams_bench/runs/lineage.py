@@ -35,6 +35,17 @@ def open_weights(path: Path) -> tuple[Weights | None, Run | None]:
     return weights, None
 
 
+def open_our_weights(path: Path) -> tuple[Weights, Run | None]:
+    """`open_weights`, for what takes no one else's file."""
+    weights, run = open_weights(path)
+    if weights is None:
+        raise UserError(
+            f"{path} does not say which network it is for. Make a run of it first, and name that: "
+            f"ams import {path} --model NAME --normalise NAME --data DATA --out RUN"
+        )
+    return weights, run
+
+
 def lineage_of(weights: Weights, run: Run | None, at_hand: Dataset | None = None) -> Lineage:
     """That of the weights. A version 1 run's is worked out from its data: `at_hand`, or wherever it had them."""
     if weights.lineage is not None:

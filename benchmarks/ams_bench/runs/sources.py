@@ -10,8 +10,7 @@ from ams_adapters.datasets import Dataset, load_dataset
 from ams_adapters.datasets.dataset import Layout, PixelRange
 from ams_adapters.datasets.published import is_downloaded
 from ams_addon.contract.errors import UserError
-from ams_addon.contract.inputs import as_floats
-from ams_addon.data.augment import luminance
+from ams_addon.data.augment import with_channels
 from ams_addon.data.pool import Pool
 from ams_bench.recipes.schema import Config
 
@@ -83,8 +82,6 @@ class EvaluationSource:
 def _with_channels(pool: Pool, channels: int) -> Pool:
     logger.warning("%d image(s) are converted to %s for the model.", len(pool), "grey" if channels == 1 else "RGB")
     x, y = pool.read()
-    if channels == 1:
-        x = (255 * luminance(as_floats(x))).round().byte() if x.dtype == torch.uint8 else luminance(x).clamp(0, 1)
-    converted = Pool(x.expand(-1, channels, -1, -1).contiguous(), y)
+    converted = Pool(with_channels(x, channels), y)
     both_ids = torch.cat([torch.from_numpy(each.ids()) for each in (converted, pool)], dim=1)
     return replace(converted, known_ids=both_ids.numpy())

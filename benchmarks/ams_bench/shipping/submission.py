@@ -4,35 +4,23 @@ import json
 import re
 import tempfile
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ams_adapters.networks import ModelSpec
+from ams_adapters.robustbench.leaderboard import CIFAR10_TEST_FINGERPRINT, STANDARD_RADII
 from ams_adapters.weights.ours import Weights
 from ams_addon.attacks.threat import format_radius
 from ams_addon.contract.errors import UserError
-from ams_addon.storage.files import save_tensors, write_file
+from ams_addon.evaluation.result import fingerprints
+from ams_addon.storage.files import write_file
 from ams_addon.storage.provenance import Lineage
 from ams_bench.runs.current import TodaysFiles
 from ams_bench.runs.folder import Run
-from ams_bench.runs.results import Result
-
-_LOADER = '''"""{name}: `load_model()` takes images in [0, 1] and returns logits."""
-
-from pathlib import Path
-
-import torch
-
-from .networks.base import Normalise
-{imports}
-
-
-def load_model():
-    {build}
-    model.load_state_dict(torch.load(Path(__file__).with_name("{name}.pt"), weights_only=True))
-    return {returned}.eval()
-'''
+from ams_bench.runs.lineage import lineage_of
+from ams_bench.runs.results import OVERLAP_THAT_BARS_RANKING, Result
+from ams_bench.runs.sources import DataSource
+from ams_bench.shipping.package import write_checked_package
 
 
 def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation: Mapping[str, str]) -> Path:
@@ -55,10 +43,35 @@ def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation:
             raise UserError(f"{path} exists already. Move it away, or choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".ams-") as scratch:  # the package appears whole, or not at all
-        write_package(Path(scratch) / name, weights, result.columns).rename(out / name)
+        write_checked_package(Path(scratch), name, weights, result.columns).rename(out / name)
     info = {**citation, **_figures(result, weights.spec, current.lineages[checkpoint])}
     write_file(info_path, json.dumps(info, indent=2) + "\n")
     return info_path
+
+
+def check_submission(run: Run, name: str, checkpoint: str) -> str:
+    """Try the package, and say what else stands between the run and a submission. Nothing is kept."""
+    check_entry_name(name)
+    weights = run.weights(checkpoint)
+    weights.check_classifies(run.folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_checked_package(Path(scratch), name, weights)
+    return f"The package loads without ams-addon, and gives the model's logits. {_what_is_left(run, weights)}"
+
+
+def _what_is_left(run: Run, weights: Weights) -> str:
+    source = DataSource.of(run.config)
+    dataset = source.load(test_only=True) if source.is_at_hand else None
+    if dataset is None or dataset.test is None:
+        return f"Its test set is not at hand, in {source}: evaluate it with --data."
+    is_cifar10 = fingerprints(*dataset.test.read())[0] == CIFAR10_TEST_FINGERPRINT
+    radius = STANDARD_RADII.get(("cifar10" if is_cifar10 else str(dataset.name), run.config.norm))
+    seen = lineage_of(weights, run).has_seen(dataset.test.ids())
+    if radius is None:
+        return f"But RobustBench has no {run.config.norm} leaderboard for {source}."
+    if seen.mean() > OVERLAP_THAT_BARS_RANKING:
+        return f"But it was trained or selected on {seen.sum():,} of the test images, so it cannot be submitted."
+    return f"Next: ams eval {run.folder} --attacks autoattack --eps {format_radius(radius)}"
 
 
 def check_entry_name(name: str) -> None:
@@ -67,33 +80,6 @@ def check_entry_name(name: str) -> None:
         raise UserError(
             f"RobustBench names an entry <Author><Year><FirstWordOfTitle>, as in Doe2027Stage, not {name!r}."
         )
-
-
-def write_package(package: Path, weights: Weights, columns: list[int] | None = None) -> Path:
-    """Write the weights, a loader, and the network's source files just as they are. `columns` reorder its logits."""
-    spec = weights.spec
-    for file in (resources.files("ams_addon") / "networks").iterdir():
-        if file.name.endswith(".py"):
-            write_file(package / "networks" / file.name, file.read_bytes())
-    if spec.timm_name is None:
-        imports = ["from .networks.catalogue import build_network"]
-        build = [f"model = build_network({spec.name!r}, {spec.classes}, {spec.channels}, {spec.image_size})"]
-    else:
-        write_file(package / "stems.py", (resources.files("ams_adapters") / "timm" / "stems.py").read_bytes())
-        imports = ["from .networks.wrapped import TimmClassifier", "from .stems import build_timm"]
-        arguments = f"{spec.timm_name!r}, {spec.classes}, {spec.image_size}, {spec.stem or 'small'!r}"
-        build = [f"model = TimmClassifier(*build_timm({arguments}, in_chans={spec.channels}), {spec.channels})"]
-    if spec.mean is not None:
-        build.append(f"model.normalise = Normalise({spec.mean}, {spec.std})")
-    if columns is not None:
-        imports.append("from .networks.wrapped import Reordered")
-    returned = "model" if columns is None else f"Reordered(model, {columns})"
-    loader = _LOADER.format(
-        name=package.name, returned=returned, imports="\n".join(imports), build="\n    ".join(build)
-    )
-    write_file(package / "__init__.py", loader)
-    save_tensors(dict(weights.state), package / f"{package.name}.pt")
-    return package
 
 
 def _figures(result: Result, spec: ModelSpec, lineage: Lineage) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ams_adapters.datasets import Dataset, load_generated
+from ams_adapters.user_code import UserCode, is_user_code
 from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool
 from ams_addon.data.splitting import held_out_rows, without_copies
@@ -13,9 +14,8 @@ from ams_addon.storage.digest import digest, file_digest, state_digest
 from ams_addon.storage.provenance import Lineage, among
 from ams_bench.recipes.assembly import TrainingInputs
 from ams_bench.recipes.schema import Config
-from ams_bench.runs.lineage import declared_lineage, lineage_of, training_subset
+from ams_bench.runs.lineage import declared_lineage, lineage_of, open_our_weights, training_subset
 from ams_bench.runs.record import RunRecord
-from ams_bench.training.configuring import open_init
 
 logger = logging.getLogger("ams")
 
@@ -47,7 +47,7 @@ def gather_inputs(config: Config, dataset: Dataset, record: RunRecord | None = N
     init = None
     earlier = Lineage()
     if config.init is not None:
-        init, init_run = open_init(config.init)
+        init, init_run = open_our_weights(config.init)
         earlier = _inherited(lineage_of(init, init_run, dataset), dataset)
 
     held_out = np.empty(0, np.int64)
@@ -62,6 +62,7 @@ def gather_inputs(config: Config, dataset: Dataset, record: RunRecord | None = N
         "class names": digest(dataset.classes),
         "init weights": state_digest(init.state) if init else None,
         "generated images": digest(generated.digests("generated")) if generated else None,
+        "code for the model": _model_code(config),
         "pseudo-label file": _pseudo_label_file(config),
         "test images to select on": _test_digest(dataset) if config.select == "test" else None,
     }
@@ -107,6 +108,11 @@ def _generated(config: Config, dataset: Dataset) -> Pool | None:
     if config.generated.path is None:
         raise UserError("This recipe mixes in generated images. Say where they are: --set generated.path=FILE")
     return load_generated(config.generated.path, dataset, config.generated.labels)
+
+
+def _model_code(config: Config) -> str | None:
+    is_named = config.init is None and config.model is not None and is_user_code(config.model)
+    return UserCode.read(str(config.model)).trust().content() if is_named else None
 
 
 def _pseudo_label_file(config: Config) -> str | None:

@@ -58,4 +58,9 @@ class Publisher:
         record = run.record
         weights = Weights(state, record.network, not run.config.pretrains, record.classes, record.input_shape)
         selection = Lineage(selected_on_test=checkpoint == "best" and run.config.select == "test")
-        replace(weights, lineage=self._lineage.followed_by(selection), run=record.identity).save(path)
+        replace(
+            weights,
+            lineage=self._lineage.followed_by(selection),
+            run=record.identity,
+            pixel_range=run.config.pixel_range,
+        ).save(path)

@@ -27,7 +27,6 @@ def command(
     eps: Annotated[str | None, Option(help="The radius; by default 8/255, or 0.5 under L2.")] = None,
 ) -> None:
     """Make a run of a checkpoint, for eval, report, export, init and --surrogate. Prints its clean accuracy."""
-    from ams_addon.attacks import ThreatModel
     from ams_bench.evaluating.foreign import ForeignOptions
     from ams_bench.evaluating.importing import import_run
     from ams_bench.evaluating.request import DataOptions, EvaluationRequest
@@ -37,4 +36,4 @@ def command(
     choices: dict[str, Any] = {"layout": layout, "stem": stem}  # their dataclasses check them
     foreign = ForeignOptions(model, normalise, mean, std, key, choices["stem"], classes)
     source = DataOptions(data, dataset, choices["layout"], pixel_range, image_size).applied_to(DataSource.of(Config()))
-    import_run(checkpoint, out, source, EvaluationRequest(norm=norm, eps=eps).threat(ThreatModel()), foreign)
+    import_run(checkpoint, out, source, EvaluationRequest(norm=norm, eps=eps), foreign)
