@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,13 +12,16 @@ import numpy as np
 import pytest
 import torch
 import typer.main
+from PIL import Image
 
 from ams_addon.training import Part
 from ams_bench.commands import app
 from ams_bench.recipes.pieces import read_recipe
 from ams_bench.recipes.schema import make_config
+from files import write_tree
 from hosts import ART_TRAINERS, X, Y, classifier, our_pgd
-from support import Net
+from support import Net, same_state
+from terminal import digit_arrays
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,6 +47,7 @@ def test_python_blocks(code, tmp_path, monkeypatch):
         "torch": torch,
         "F": torch.nn.functional,
         "model": model,
+        "baseline": Net(),
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.01),
         "attack": our_pgd(model),
         "loader": torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 12),
@@ -70,7 +75,9 @@ def test_bash_blocks_on_small_data(digits_file, tmp_path, monkeypatch):
         "bench": "--suite teachers --model small --rounds 1",
     }
     ran = set()
-    for words in sorted(commands("bash"), key=lambda words: words[0] != "train"):  # pages share their runs
+    for words in sorted(
+        commands("bash"), key=lambda words: words[0] not in ("train", "sweep")
+    ):  # pages share their runs
         if (key := tuple(words)) not in ran:
             ran.add(key)
             assert not app([*words, *shrink.get(words[0], "").split()], standalone_mode=False), words
@@ -82,6 +89,42 @@ def test_commands_that_need_downloads_a_cluster_or_hours_at_least_parse(words):
     context = typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
     if "recipe" in context.params:
         make_config(read_recipe(context.params["recipe"], context.params["assignments"] or []).settings())
+
+
+def follow(page, ams):
+    """Writes the page's titled files, types its `sh` block, and returns what each line printed."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    for name, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', text, re.MULTILINE | re.DOTALL):
+        Path(name).write_text(code)
+    (lines,) = (block.splitlines() for name, block in blocks("sh") if name == page)
+    return [
+        ams(line.removeprefix("ams "))
+        if line.startswith("ams ")
+        else subprocess.check_output([sys.executable, *line.split()[1:]], text=True)
+        for line in lines
+    ]
+
+
+def test_from_a_script_with_a_hidden_loss_to_a_verdict(ams, digits_file):
+    shutil.copy(digits_file, "mine.npz")
+    *_, imported, _, report = follow("scripts.md", ams)
+    assert float(re.search(r"clean accuracy ([\d.]+)%", imported)[1]) > 60
+    assert "with against without: Of these two models, with's best checkpoint is" in report
+
+    lines = Path("train.py").read_text().splitlines()
+    Path("stock.py").write_text("\n".join(line for line in lines if not line.endswith("# +")))
+    subprocess.run([sys.executable, "stock.py", "", "stock.pt"], check=True)
+    stock, without, with_ams = (torch.load(f"{name}.pt") for name in ("stock", "without", "with"))
+    assert same_state(stock, without) and not same_state(stock, with_ams)
+
+
+def test_from_a_folder_of_images_to_a_prediction_from_the_exported_file(ams):
+    arrays = digit_arrays(1000, 100)
+    kept = arrays["y_train"] < 3
+    write_tree(Path("pets"), arrays["x_train"][kept, 0], arrays["y_train"][kept], ["cat", "dog", "fox"])
+    Image.fromarray(arrays["x_test"][arrays["y_test"] == 2][0, 0]).resize((40, 40)).save("photo.jpg")
+    _, _, predicted, _, served = follow("models.md", ams)
+    assert predicted.split()[4] == served.strip() == "fox"
 
 
 def test_yaml_blocks_are_recipes(tmp_path):
