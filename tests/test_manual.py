@@ -121,7 +121,8 @@ def test_from_a_script_with_a_hidden_loss_to_a_verdict(ams, digits_file):
 def test_from_a_folder_of_images_to_a_prediction_from_the_exported_file(ams):
     arrays = digit_arrays(1000, 100)
     kept = arrays["y_train"] < 3
-    write_tree(Path("pets"), arrays["x_train"][kept, 0], arrays["y_train"][kept], ["cat", "dog", "fox"])
+    enlarged = arrays["x_train"][kept, 0].repeat(4, 1).repeat(4, 2)
+    write_tree(Path("pets"), enlarged, arrays["y_train"][kept], ["cat", "dog", "fox"])
     Image.fromarray(arrays["x_test"][arrays["y_test"] == 2][0, 0]).resize((40, 40)).save("photo.jpg")
     _, _, predicted, _, served = follow("models.md", ams)
     assert predicted.split()[4] == served.strip() == "fox"

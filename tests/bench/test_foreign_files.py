@@ -116,5 +116,5 @@ def test_a_trainers_folder_imports_with_its_best_and_its_averaged_final_weights(
     ams("import mine --model small --normalise none --data DATA --out run")
     assert same_state(load_model("run").state_dict(), trainer.best_state)
     assert same_state(load_model("run/final.safetensors").state_dict(), trainer.step.evaluated_model().state_dict())
-    assert "best - final" in ams("eval run --attacks pgd1")
+    assert "Linf 0.05" in ams("eval run --attacks pgd1")
     ams("report run")

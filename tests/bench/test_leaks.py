@@ -67,7 +67,7 @@ def test_test_images_that_were_trained_on_are_counted_and_bar_a_verdict(ams, rou
         assert "50 of the 100 test images" in ams(f"train {recipe} {options[route]} {SMALL} --out {name}")
     ams("eval a b --attacks pgd2 --out t.csv")
     assert "trained on 50 of the test images" in read_csv("t.csv")[0]["note"]
-    assert "No verdict: a, b was trained on test images" in ams("report a b")
+    assert "No verdict: a, b trained on test images" in ams("report a b")
 
 
 def test_selection_on_the_test_set_and_generated_data_are_inherited(ams, tmp_path):

@@ -1,12 +1,9 @@
-"""Arrays of images and labels, as people save them."""
+"""Arrays of images or signals, in the types and layouts that people save them in."""
 
 import logging
 import math
-import re
 import zipfile
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ams_adapters.datasets.classes import canonical, in_order, positions
-from ams_adapters.datasets.dataset import RANGE_CURE, Dataset, PixelRange, Reading, split_named
-from ams_addon.contract.errors import UserError, listed
-from ams_addon.contract.labels import class_indices
+from ams_adapters.datasets.dataset import RANGE_CURE, PixelRange, Reading
+from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool
 from ams_addon.runtime.memory import check_fits
 from ams_addon.storage.digest import sample_ids
@@ -29,41 +24,11 @@ _VALUES_AT_ONCE = 2**24
 _ROUNDING = 1e-5
 _SMALLEST_SIDE = 4
 _SIGNALS_CURE = "If they are not images, say so: --set layout=signals, or --layout signals."
-_KINDS = {"x": "x|images?|imgs?|data|features|inputs?", "y": "y|labels?|targets?"}
-_CLASS_NAME_KEYS = ("classes", "class_names", "classnames", "label_names", "target_names")
-
-
-def load_npz(path: Path, reading: Reading) -> Dataset:
-    """The arrays x_train, y_train, x_test and y_test, under any of their usual names, and optionally `classes`."""
-    arrays = read_npz(path)
-    keys = _keys_by_role(path, arrays)
-    train_split = "train" if ("x", "train") in keys else ""
-    test_split = "test" if ("x", "test") in keys else "val"
-    splits = [split for split in (train_split, test_split) if ("x", split) in keys]
-    if not splits or (test_split in splits and ("y", test_split) not in keys):
-        raise UserError(f"{path} holds {listed(arrays, 8) or 'nothing'}. Expected x_train, y_train, x_test, y_test.")
-    names_key = next((key for key in arrays if key.lower() in _CLASS_NAME_KEYS), None)
-    used = {names_key, *(key for (_, split), key in keys.items() if split in splits)}
-    unused = [f"{key} {array.shape}" for key, array in arrays.items() if key not in used]
-    if unused:
-        logger.warning("%s: %d array(s) are not used: %s.", path, len(unused), listed(unused))
-
-    label_keys = {split: keys["y", split] for split in splits if ("y", split) in keys}
-    names = None if names_key is None else _as_text(arrays[names_key])
-    classes, labels = _read_labels({key: arrays[key] for key in label_keys.values()}, names)
-    pools = {}
-    for split in splits:
-        key = keys["x", split]
-        pools[split] = make_pool(arrays[key], labels.get(label_keys.get(split, "")), key, reading)
-    if len({pool.image_shape for pool in pools.values()}) > 1:
-        shapes = " but ".join(f"{keys['x', split]} is shaped {arrays[keys['x', split]].shape}" for split in splits)
-        raise UserError(f"{path}: {shapes}.")
-    return Dataset(pools.get(train_split), pools.get(test_split), classes, unsplit=splits == [""])
 
 
 def make_pool(images: np.ndarray, labels: np.ndarray | None, name: str, reading: Reading) -> Pool:
     """A pool in memory. Resized images are also known by what they were before. `name` is for messages."""
-    if reading.layout == "signals" or _are_signals(images.shape, images.dtype):
+    if reading.layout == "signals" or are_signals(images.shape, images.dtype):
         return Pool(as_signals(images, name), labels)
     x = as_images(images, name, reading.pixel_range)
     if reading.size is None or x.shape[2:] == reading.size:
@@ -72,22 +37,6 @@ def make_pool(images: np.ndarray, labels: np.ndarray | None, name: str, reading:
     logger.warning("%s: %d image(s) are resized from %s to %s pixels.", name, len(x), *sizes)
     resized = resize(x, reading.size, name)
     return Pool(resized, labels, known_ids=np.stack([sample_ids(resized), sample_ids(x)], axis=1))
-
-
-def holds_signals(path: Path) -> bool:
-    """Whether the inputs in an `.npz` are plainly not images. Only the arrays' headers are read."""
-    with suppress(UserError, OSError, ValueError), readable_archive(path) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-        for (kind, _), key in _keys_by_role(path, members).items():
-            if kind == "x":
-                with archive.open(members[key]) as file:
-                    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-                    read_header = (
-                        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-                    )
-                    shape, _, dtype = read_header(file)
-                return _are_signals(shape, dtype)
-    return False
 
 
 def as_signals(array: np.ndarray, name: str) -> Tensor:
@@ -104,7 +53,7 @@ def as_signals(array: np.ndarray, name: str) -> Tensor:
 
 def resize(x: Tensor, size: tuple[int, ...], name: str) -> Tensor:
     """Images, N×C×H×W, at another (height, width) and in the same type."""
-    _check_fits(f"{name} at {size[1]}×{size[0]} pixels", x[:, :, 0, 0].nbytes * size[0] * size[1])
+    check_array_fits(f"{name} at {size[1]}×{size[0]} pixels", x[:, :, 0, 0].nbytes * size[0] * size[1])
     chunks = (F.interpolate(chunk.float(), size, mode="bilinear", antialias=True) for chunk in x.split(1024))
     return torch.cat([chunk.round().byte() if x.dtype == torch.uint8 else chunk.clamp(0, 1) for chunk in chunks])
 
@@ -137,17 +86,6 @@ def as_images(array: np.ndarray, name: str, pixel_range: PixelRange | None = Non
     return torch.from_numpy(np.array(images if images.dtype == np.uint8 else _rescaled(images, name), order="C"))
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """All the arrays in an archive. Python objects are refused, since loading them would run code."""
-    with readable_archive(path) as archive:
-        _check_fits(str(path), sum(member.file_size for member in archive.infolist()))
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
-        except (ValueError, MemoryError, OSError, RuntimeError) as error:
-            raise UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
-
-
 def map_npy(path: Path) -> np.ndarray:
     """An `.npy` file, mapped from disk."""
     try:
@@ -158,75 +96,6 @@ def map_npy(path: Path) -> np.ndarray:
         array.close()
         raise UserError(f"{path} is an archive of arrays. Expected one array, as numpy.save writes it.")
     return array
-
-
-@contextmanager
-def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    """The open archive, in a block where any damage to it becomes a message."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is cut off, or is not an .npz file (a saved web page?): {error}") from error
-
-
-def _keys_by_role(path: Path, arrays: Iterable[str]) -> dict[tuple[str, str], str]:
-    """Each key by what it holds, "x" or "y", and by its split, which is "" if it names none."""
-    keys: dict[tuple[str, str], str] = {}
-    for key in arrays:
-        for kind, pattern in _KINDS.items():
-            before_or_after = rf"({pattern})[\W_]*(?P<after>[a-z]*)|(?P<before>[a-z]+?)[\W_]*({pattern})"
-            match = re.fullmatch(before_or_after, key.lower())
-            rest = match and (match["after"] or match["before"])
-            split = split_named(rest) if rest else ""
-            if match is None or split is None:
-                continue
-            if (kind, split) in keys:
-                raise UserError(f"{path} holds both {keys[kind, split]} and {key}. Keep the one that is meant.")
-            keys[kind, split] = key
-    return keys
-
-
-def _read_labels(arrays: dict[str, np.ndarray], names: list[str] | None) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The classes, and each array as indices into them. The first array says which classes there are."""
-    if not arrays:
-        return [], {}
-    values = {key: _label_values(array, key) for key, array in arrays.items()}
-    first_key, first = next(iter(values.items()))
-    present = in_order(map(str, np.unique(first)))
-    if first.dtype.kind == "U":
-        classes = names or present
-        coded = classes
-    elif names is None or len(names) == len(present):  # such as labels from 1 to 10
-        classes = names or present
-        coded = present
-    else:
-        classes = names
-        coded = [str(number) for number in range(len(names))]
-    if len(set(classes)) < len(classes):
-        classes = [
-            f"{name} ({code})" if classes.count(name) > 1 else name for name, code in zip(classes, coded, strict=True)
-        ]
-
-    indices = {}
-    for key, labels in values.items():
-        distinct, inverse = np.unique(labels, return_inverse=True)
-        whose = first_key if names is None else f"the {len(names)} class names cover"
-        indices[key] = np.array(positions(list(map(str, distinct)), coded, key, whose))[inverse]
-    return classes, indices
-
-
-def _label_values(array: np.ndarray, key: str) -> np.ndarray:
-    if not array.size:
-        raise UserError(f"{key} is empty.")
-    if array.dtype.kind in "US":
-        return np.array(_as_text(array))
-    return class_indices(array, name=key).numpy()
-
-
-def _as_text(array: np.ndarray) -> list[str]:
-    items = array.reshape(-1).tolist()
-    return [canonical(item.decode(errors="replace") if isinstance(item, bytes) else str(item)) for item in items]
 
 
 def _rescaled(images: np.ndarray, name: str) -> np.ndarray:
@@ -252,13 +121,14 @@ def _rescaled(images: np.ndarray, name: str) -> np.ndarray:
     )
 
 
-def _check_fits(what: str, size: int) -> None:
+def check_array_fits(what: str, size: int) -> None:
+    """Refuse to read `size` bytes that memory could not hold."""
     cure = "Save the images as class folders, which are streamed."
     check_fits(f"Reading {what}", 2 * size, torch.device("cpu"), cure)  # converting them makes a copy
 
 
-def _are_signals(shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    """Rows of bytes that would fill a square picture may well be flattened images, so they are left undecided."""
+def are_signals(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether an array is plainly not images. Rows of bytes that would fill a square may be flattened ones."""
     if len(shape) == 2:
         areas = (shape[1] // channels for channels in _CHANNEL_COUNTS if shape[1] % channels == 0)
         return dtype != np.uint8 or not any(math.isqrt(area) ** 2 == area >= 64 for area in areas)

@@ -11,11 +11,12 @@ import torch
 from filelock import FileLock
 
 from ams_adapters.cache import cache_folder, file_stamp
-from ams_adapters.datasets.arrays import channels_first, map_npy, readable_archive
+from ams_adapters.datasets.arrays import channels_first, map_npy
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.datasets.dataset import Dataset
 from ams_adapters.datasets.folders import class_folders, report_unused
 from ams_adapters.datasets.images import Decoder, image_files
+from ams_adapters.datasets.npz import readable_archive
 from ams_addon.contract.errors import UserError, listed
 from ams_addon.contract.labels import class_indices
 from ams_addon.data.pool import Pool

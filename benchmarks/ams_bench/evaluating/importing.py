@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from ams_adapters.datasets import Dataset
 from ams_adapters.weights.foreign import trainer_checkpoints
 from ams_adapters.weights.ours import Weights, read_weights
 from ams_addon.attacks import ThreatModel
-from ams_addon.attacks.threat import UNIT_BOUNDS
+from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds
 from ams_addon.contract.errors import UserError
 from ams_addon.storage.checkpoint import Checkpoint
 from ams_addon.storage.digest import digest, file_digest, state_digest
@@ -58,7 +59,8 @@ def import_run(path: Path, folder: Path, data: DataSource, request: EvaluationRe
     accuracies = {name: _clean_accuracy(weights, data, files, foreign) for name, weights in checkpoints.items()}
 
     is_images = len(dataset.input_shape) == 3
-    threat = request.threat(ThreatModel(bounds=UNIT_BOUNDS if is_images else None))
+    trainer_state = Checkpoint(path.parent).load() if len(checkpoints) > 1 else None
+    threat = request.threat(_trained_under(trainer_state, UNIT_BOUNDS if is_images else None))
     data = data if is_images else replace(data, layout="signals")
     record = _record(path, checkpoints, _config(checkpoints["best"], data, threat))
     with Run(folder).locked():
@@ -68,8 +70,8 @@ def import_run(path: Path, folder: Path, data: DataSource, request: EvaluationRe
         for name, weights in checkpoints.items():
             described = replace(weights, run=record.identity, pixel_range=weights.pixel_range or data.pixel_range)
             replace(described, lineage=weights.lineage or UNKNOWN_PAST).save(run.weights_path(name))
-        if len(checkpoints) > 1:
-            run.write_history((Checkpoint(path.parent).load() or {}).get("history", []))
+        if trainer_state is not None:
+            run.write_history(trainer_state["history"])
         run.mark_finished()
     for name, accuracy in accuracies.items():
         say(f"{run.name} ({name}): clean accuracy {accuracy}")
@@ -83,6 +85,15 @@ def _check_free(run: Run, path: Path) -> None:
         raise UserError(f"{run.folder} holds another run. Choose another --out.")
     if run.exists and run.record.contents.get("imported file") != file_digest(path):
         raise UserError(f"{run.folder} holds an earlier {path.name}, which has changed since. Choose another --out.")
+
+
+def _trained_under(trainer_state: dict[str, Any] | None, bounds: Bounds | None) -> ThreatModel:
+    """The threat model that a `Trainer` recorded, and else the usual one."""
+    settings = ((trainer_state or {}).get("provenance") or {}).get("settings", {})
+    recorded = {
+        key.rpartition(".")[2]: value for key, value in settings.items() if key.endswith(("threat.norm", "threat.eps"))
+    }
+    return ThreatModel(**recorded, bounds=bounds)
 
 
 def _clean_accuracy(weights: Weights, data: DataSource, files: TodaysFiles, foreign: ForeignOptions) -> str:

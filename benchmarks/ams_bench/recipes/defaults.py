@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ams_adapters.datasets.arrays import holds_signals
+from ams_adapters.datasets.npz import holds_signals
 from ams_adapters.networks import ModelSpec
 from ams_adapters.user_code import is_user_code
 from ams_bench.recipes.parsing import Settings

@@ -137,7 +137,7 @@ def _compare_checkpoint(runs: Sequence[RunSummary], checkpoint: str) -> VerdictR
     named = list(zip((summary.name for summary in runs), results, strict=True))
     obstacles = {
         "{} did not train: it is at chance": [name for name, each in named if each.at_chance],
-        "{} was trained on test images": [name for name, each in named if each.overlap > OVERLAP_THAT_BARS_A_VERDICT],
+        "{} trained on test images": [name for name, each in named if each.overlap > OVERLAP_THAT_BARS_A_VERDICT],
         "there are signs that the robust accuracy of {} is overstated": [
             n for n, each in named if each.evaluation.findings
         ],

@@ -47,7 +47,10 @@ class TodaysFiles:
     def dataset(self, source: DataSource) -> Dataset:
         """The data set as it is today. It may lack the training images, if it has a test set."""
         if source not in self._datasets:
-            self._datasets[source] = source.load(test_only=True)
+            unsplit = replace(source, test_fraction=0.0)
+            if unsplit not in self._datasets:
+                self._datasets[unsplit] = unsplit.load(test_only=True)
+            self._datasets[source] = self._datasets[unsplit].with_test_split(source.test_fraction)
         return self._datasets[source]
 
     def results_of(self, run: Run) -> CurrentResults:

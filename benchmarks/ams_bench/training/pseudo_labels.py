@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from ams_adapters.cache import cache_folder
 from ams_adapters.datasets import Dataset
-from ams_adapters.datasets.arrays import map_npy, read_npz
+from ams_adapters.datasets.arrays import map_npy
+from ams_adapters.datasets.npz import read_npz
 from ams_adapters.networks import ModelSpec
 from ams_addon.contract.errors import UserError
 from ams_addon.data.pool import Pool, read_batches

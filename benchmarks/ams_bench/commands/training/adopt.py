@@ -23,8 +23,8 @@ def command(
     layout: options.Layout = None,
     pixel_range: options.PixelRange = None,
     image_size: options.ImageSize = None,
-    norm: Annotated[str, Option(help="The norm under which to evaluate it: Linf or L2.")] = "Linf",
-    eps: Annotated[str | None, Option(help="The radius; by default 8/255, or 0.5 under L2.")] = None,
+    norm: Annotated[str | None, Option(help="The norm under which to evaluate it: Linf or L2.")] = None,
+    eps: Annotated[str | None, Option(help="The radius; by default a Trainer's, else 8/255 or 0.5.")] = None,
 ) -> None:
     """Make a run of a checkpoint, for eval, report, export, init and --surrogate. Prints its clean accuracy."""
     from ams_bench.evaluating.foreign import ForeignOptions
