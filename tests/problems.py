@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 
-def linear_problem(classes, norm, count=40):
+def linear_problem(classes, norm, count=40, side=8):
     """A linear model, labels that it gets right, a radius, and exactly which images no attack can break."""
-    model, x = nn.Sequential(nn.Flatten(), nn.Linear(64, classes)), 0.25 + 0.5 * torch.rand(count, 1, 8, 8)
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(side**2, classes)), 0.25 + 0.5 * torch.rand(count, 1, side, side)
     model[1].bias.data = -model[1].weight.data.sum(1) / 2
     logits, weight = model(x).detach().double(), model[1].weight.detach().double()
     y = logits.argmax(1)

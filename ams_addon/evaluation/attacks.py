@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ams_addon.attacks import PGD, ThreatModel
+from ams_addon.attacks.fast import Standings, audit_survivors, search_by_gradient
 from ams_addon.attacks.losses import AttackLoss, carlini_wagner, cross_entropy
-from ams_addon.attacks.search import margin_search
 from ams_addon.attacks.threat import format_radius
 from ams_addon.contract.errors import UserError, unknown
 from ams_addon.evaluation.evaluator import Attack, Chunk, Evaluator
@@ -16,6 +16,8 @@ from ams_addon.evaluation.model import PreparedModel
 
 NAMES = ("pgd20", "cw20", "autoattack", "fast", "transfer-pgd20", "transfer-cw20")
 _PGD_NAME = re.compile(r"(?P<transfer>transfer-)?(?P<loss>pgd|cw)(?P<steps>[1-9]\d{0,3})")
+_FAST_BATCHES_PER_CHUNK = 8  # it chooses among a chunk's images, and the more there are, the better it chooses
+_FAST_PASSES_PER_IMAGE = 50  # roughly, for the progress bar
 _LOSSES: dict[str, AttackLoss] = {"pgd": cross_entropy, "cw": carlini_wagner}
 
 
@@ -76,8 +78,13 @@ def fast_attack() -> Attack:
         model = evaluator.model
 
         def search(chunk: Chunk) -> Tensor:
-            return margin_search(model.approximate, model.exact, chunk.x, chunk.y, evaluator.threat, model.batch_size)
+            approximate = chunk.reporting(model.approximate, _FAST_PASSES_PER_IMAGE)
+            exact = approximate if model.approximate is model.exact else model.exact
+            standings = Standings(approximate, exact, chunk.x, chunk.y, evaluator.threat, model.batch_size)
+            search_by_gradient(standings)
+            chunk.audit = audit_survivors(standings)
+            return standings.points
 
-        return evaluator.survivors("fast", search, rows)
+        return evaluator.survivors("fast", search, rows, batches_per_chunk=_FAST_BATCHES_PER_CHUNK)
 
-    return Attack("fast", "targeted margin search; an estimate of AutoAttack's figure, not AutoAttack", run)
+    return Attack("fast", "audited margin search; an estimate of AutoAttack's figure, not AutoAttack", run)

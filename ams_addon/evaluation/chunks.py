@@ -24,12 +24,13 @@ _GRADIENT_TOLERANCE = 1e-2  # rounding can flip a few ReLUs
 
 @dataclass
 class ChunkOutcome:
-    """What an attack did to one chunk. `survived` is a bool per image, and `examples` are `Example`s as dicts."""
+    """What an attack did to one chunk. `survived` is a bool per image; `examples` and `audit` are kept as dicts."""
 
     survived: Tensor
     seconds: float
     findings: list[str] = field(default_factory=list)
     examples: list[dict[str, Any]] = field(default_factory=list)
+    audit: dict[str, Any] | None = None
 
 
 class StoredChunk:

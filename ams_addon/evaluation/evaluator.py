@@ -1,5 +1,6 @@
 """Runs attacks over a test set in resumable chunks, and counts only what it can verify."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ams_addon.attacks import ThreatModel
+from ams_addon.attacks.fast import Audit
 from ams_addon.attacks.losses import margin
 from ams_addon.attacks.pgd import input_gradient
 from ams_addon.attacks.threat import UNIT_BOUNDS
 from ams_addon.contract.inputs import as_floats
 from ams_addon.contract.labels import class_indices
+from ams_addon.contract.logits import Classifier
 from ams_addon.evaluation.chunks import ChunkOutcome, StoredChunk
 from ams_addon.evaluation.model import PreparedModel
 from ams_addon.evaluation.result import Evaluation, Example, fingerprints
@@ -22,7 +25,6 @@ from ams_addon.runtime import ranks
 
 OnProgress = Callable[[str, float, int], None]
 
-_BATCHES_PER_CHUNK = 2
 _IMAGES_CHECKED_AT_ONCE = 1024
 _EXAMPLES_KEPT = 8
 _FINDINGS_KEPT = 3
@@ -32,7 +34,7 @@ _FINDINGS_KEPT = 3
 class Chunk:
     """What a search is given: correctly classified images `x`, their labels `y`, and a `seed`.
 
-    It may call `report_progress` with the share that it has done, and add to `findings`.
+    It may call `report_progress` with the share that it has done, add to `findings`, and leave an `audit`.
     """
 
     x: Tensor
@@ -40,6 +42,19 @@ class Chunk:
     seed: int
     report_progress: Callable[[float], None]
     findings: list[str] = field(default_factory=list)
+    audit: Audit | None = None
+
+    def reporting(self, model: Classifier, passes_per_image: float) -> Classifier:
+        """`model`, reporting each call as a share of the passes expected. One chunk can take an hour on a CPU."""
+        passes = 0
+
+        def call(points: Tensor) -> Tensor:
+            nonlocal passes
+            passes += len(points)
+            self.report_progress(min(passes / (passes_per_image * len(self.x)), 0.99))
+            return model(points)
+
+        return call
 
 
 Search = Callable[[Chunk], Tensor]  # returns a candidate for each image, which the evaluator verifies
@@ -130,12 +145,24 @@ class Evaluator:
         result.findings += list(findings)[:_FINDINGS_KEPT]
         examples = next((outcome.examples for outcome in self._outcomes if outcome.examples), [])
         result.examples = [Example(**example) for example in examples] or result.examples
+        audits = [Audit(**outcome.audit) for outcome in self._outcomes if outcome.audit]
+        if audits:
+            result.audit = sum(audits, Audit())
 
-    def survivors(self, stage: str, search: Search, rows: Tensor, surrogate: PreparedModel | None = None) -> Tensor:
+    def survivors(
+        self,
+        stage: str,
+        search: Search,
+        rows: Tensor,
+        surrogate: PreparedModel | None = None,
+        *,
+        batches_per_chunk: int = 2,
+    ) -> Tensor:
         """Those of `rows` that `search` does not break. `stage` names the search, which uses no model but these two."""
         if not len(rows):
             return rows
-        chunks = rows.split(_BATCHES_PER_CHUNK * self.model.batch_size)
+        # Of equal size, so that the last is not left with a few images, whose passes cost as much as a batch's.
+        chunks = rows.tensor_split(math.ceil(len(rows) / (batches_per_chunk * self.model.batch_size)))
         own_numbers = range(ranks.rank(), len(chunks), ranks.world_size())
         outcomes = {}
         for done, number in enumerate(own_numbers):
@@ -185,4 +212,5 @@ class Evaluator:
         are_pictures = x.ndim == 4 and self.threat.bounds == UNIT_BOUNDS
         shown = broken.nonzero()[:_EXAMPLES_KEPT, 0].tolist() if are_pictures else []
         examples = [asdict(Example.of(x[i], x_adv[i], int(chunk.y[i]), int(predicted[i]))) for i in shown]
-        return ChunkOutcome(~broken.cpu(), time.perf_counter() - started, chunk.findings, examples)
+        audit = None if chunk.audit is None else asdict(chunk.audit)
+        return ChunkOutcome(~broken.cpu(), time.perf_counter() - started, chunk.findings, examples, audit)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ams_addon.attacks import ThreatModel
-from ams_addon.attacks.black_box import random_search
+from ams_addon.attacks.fast import Audit, Standings, audit_survivors, search_by_gradient
+from ams_addon.attacks.fast.audit import BLACK_BOX
 from ams_addon.attacks.losses import AttackLoss, cross_entropy, margin
 from ams_addon.attacks.pgd import input_gradient
-from ams_addon.attacks.search import margin_search
 from ams_addon.evaluation.attacks import is_transfer
 from ams_addon.evaluation.evaluator import Evaluator
 from ams_addon.evaluation.model import PreparedModel
@@ -19,8 +19,9 @@ from ams_addon.isolation import autograd_enabled
 
 _SURVIVORS_EXAMINED = 256
 _GRADIENTS_PROBED = 32
-_IMAGES_QUERIED = 16
-_QUERIES = 40
+_IMAGES_AUDITED = 64
+_BLACK_BOX_TOLERANCE = 0.002  # of the images; AutoAttack's own threshold for Square
+_AUDIT_TOLERANCE = 0.01
 _TRANSFER_MARGIN = 0.01
 _TRANSFER_FINDING = "Transfer from the surrogate"
 
@@ -30,14 +31,20 @@ def probe_survivors(evaluator: Evaluator) -> str | None:
     result = evaluator.result
     white_box = [name for name in result.attacks if not is_transfer(name)]
     rows = torch.from_numpy(result.survivors).nonzero()[:_SURVIVORS_EXAMINED, 0]
-    if not (len(rows) and white_box and result.eps):
+    if not (white_box and result.eps):
         return None
     if any(name.startswith("autoattack") for name in white_box):
         return None  # it has a black-box stage, and checks of its own
+    if not len(rows):
+        return None if result.audit is None else _audit_wins(result.audit, result.images)
     x, y = evaluator.take(rows)
     loss = cross_entropy if all(name.startswith("pgd") for name in white_box) else margin
     finding = _dead_gradients(evaluator.model, x[:_GRADIENTS_PROBED], y[:_GRADIENTS_PROBED], loss)
-    return finding or _black_box_wins(evaluator.model, evaluator.threat, x, y, searched="fast" in white_box)
+    if finding is not None:
+        return finding
+    if result.audit is not None:
+        return _audit_wins(result.audit, result.images)
+    return _audit_wins(_audit_nearest(evaluator.model, evaluator.threat, x, y), len(x))
 
 
 def check_transfer(result: Evaluation, others: Sequence[Evaluation] = ()) -> None:
@@ -73,17 +80,21 @@ def _dead_gradients(model: PreparedModel, x: Tensor, y: Tensor, loss: AttackLoss
     return None
 
 
-def _black_box_wins(model: PreparedModel, threat: ThreatModel, x: Tensor, y: Tensor, *, searched: bool) -> str | None:
-    """A few random queries should break next to none of the images that gradient attacks could not."""
-    rows = margin(model.logits(x), y).argsort(descending=True)[: 3 * _IMAGES_QUERIED]
-    if not searched:  # PGD misses some easy images of any model, which is no sign of masking
-        found = margin_search(model.approximate, model.exact, x[rows], y[rows], threat, model.batch_size)
-        rows = rows[model.logits(found).argmax(1) == y[rows]]
-    rows = rows[:_IMAGES_QUERIED]
-    if not len(rows):
+def _audit_nearest(model: PreparedModel, threat: ThreatModel, x: Tensor, y: Tensor) -> Audit:
+    """The first rounds of the audit, on those nearest to failing."""
+    rows = margin(model.logits(x), y).argsort(descending=True)[:_IMAGES_AUDITED]
+    standings = Standings(model.approximate, model.exact, x[rows], y[rows], threat, model.batch_size)
+    search_by_gradient(standings)  # PGD misses some easy images of any model, which is no sign of masking
+    return audit_survivors(standings, escalate=False)
+
+
+def _audit_wins(audit: Audit, images: int) -> str | None:
+    """Where gradients tell the truth, the audit breaks next to nothing."""
+    total = sum(audit.broken.values())
+    black_box = audit.broken[BLACK_BOX]
+    if black_box <= max(1, _BLACK_BOX_TOLERANCE * images) and total <= max(1, _AUDIT_TOLERANCE * images):
         return None
-    found = random_search(model.exact, x[rows], y[rows], threat, _QUERIES)
-    fooled = int((model.logits(found).argmax(1) != y[rows]).sum())
-    if fooled > 1:
-        return f"{_QUERIES} black-box queries broke {fooled} of {len(rows)} images that withstood the gradient attacks."
-    return None
+    return (
+        f"Its gradients mislead: of {audit.examined:,} images that withstood them, {total - black_box:,} fell to "
+        f"restarts on a smoothed gradient and {black_box:,} to a black-box search."
+    )

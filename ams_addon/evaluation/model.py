@@ -25,6 +25,7 @@ from ams_addon.modules import first_float_tensor, set_memory_format, tensors_of,
 from ams_addon.runtime.acceleration import Acceleration
 from ams_addon.runtime.batchnorm import skip_batchnorm_weight_gradients
 from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.folding import folded_copy
 from ams_addon.storage.digest import state_digest
 from ams_addon.teachers.copying import frozen_copy
 
@@ -95,7 +96,7 @@ class PreparedModel:
         """The same float32 function, arranged for quick input gradients."""
         if not self._is_copy:
             return self._plain
-        copy = frozen_copy(self._module)
+        copy = frozen_copy(self._folded)
         skip_batchnorm_weight_gradients(copy)
         if self._acceleration.channels_last:
             set_memory_format(copy, torch.channels_last)
@@ -106,7 +107,11 @@ class PreparedModel:
         """Half precision, where the hardware gains from it. It may search; it never judges."""
         if not self._is_copy or not self._acceleration.bf16:
             return self.exact
-        return self._stack.enter_context(self._acceleration.engine(self._module).for_attack())
+        return self._stack.enter_context(self._acceleration.engine(self._folded).for_attack())
+
+    @cached_property
+    def _folded(self) -> nn.Module:
+        return folded_copy(self._module, self._sample)
 
     @cached_property
     def _acceleration(self) -> Acceleration:

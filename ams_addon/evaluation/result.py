@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ams_addon.attacks.fast import Audit
 from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds, ThreatModel
 from ams_addon.contract.inputs import as_floats
 from ams_addon.evaluation.statistics import wilson_interval
@@ -83,6 +84,7 @@ class Evaluation:
         examples: a few images that were broken.
         bounds: the range of valid inputs.
         radii: each feature's own radius, if they differ. `eps` is then the largest.
+        audit: what the attack "fast" found when it checked its own survivors.
     """
 
     norm: str
@@ -99,6 +101,7 @@ class Evaluation:
     examples: list[Example] = field(default_factory=list, repr=False)
     bounds: Bounds | None = UNIT_BOUNDS
     radii: Any = field(default=None, repr=False)
+    audit: Audit | None = None
 
     @property
     def threat(self) -> ThreatModel:
@@ -136,6 +139,23 @@ class Evaluation:
         """The share of the images that withstand every attack."""
         return float(self.survivors.mean())
 
+    @property
+    def may_be_left(self) -> float | None:
+        """After "fast": a 95% bound on the share of the images that a further round of its audit would break."""
+        if self.audit is None:
+            return None
+        return wilson_interval(min(self.audit.last_finds / self.images, 1), self.images)[1]
+
+    def describe_audit(self) -> str | None:
+        """What the audit of "fast" found, and what it may have left, in a sentence."""
+        if self.audit is None or self.may_be_left is None:
+            return None
+        finds = " and ".join(f"{count:,} by {probe}" for probe, count in self.audit.broken.items())
+        return (
+            f"The audit of fast's {self.audit.examined:,} survivors broke {finds}. "
+            f"A further round would take at most {100 * self.may_be_left:.2f} points (95%)."
+        )
+
     def per_class(self, verdicts: np.ndarray) -> np.ndarray:
         """The mean of `verdicts` in each class, [classes]; NaN for a class without images."""
         counts = np.bincount(self.labels, minlength=self.classes)
@@ -152,7 +172,9 @@ class Evaluation:
         attacks = earlier.attacks | self.attacks
         for name in self.attacks.keys() & earlier.attacks.keys():
             correct[name] = self.correct[name] & earlier.correct[name]
-            variants = {*earlier.attacks[name].split(" | "), *self.attacks[name].split(" | ")}
+            # A stored "fast" without an audit adds its verdicts, but does not make the audited one another attack.
+            audited = [each for each in (earlier, self) if name == "fast" and each.audit]
+            variants = {variant for each in audited or (earlier, self) for variant in each.attacks[name].split(" | ")}
             attacks[name] = " | ".join(sorted(variants))
         # Doubts about a weaker attack's figure are settled by the full suite.
         with_suite = [each for each in (earlier, self) if any(name.startswith("autoattack") for name in each.attacks)]
@@ -164,6 +186,7 @@ class Evaluation:
             seconds=earlier.seconds | self.seconds,
             findings=list(dict.fromkeys(findings)),
             examples=self.examples or earlier.examples,
+            audit=self.audit or earlier.audit,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -182,4 +205,6 @@ class Evaluation:
         stored["findings"] = [finding for finding in stored["findings"] if not is_class_count_notice(finding)]
         if stored.get("bounds"):
             stored["bounds"] = tuple(stored["bounds"])
+        if stored.get("audit"):
+            stored["audit"] = Audit(**stored["audit"])
         return cls(**stored)

@@ -1,5 +1,6 @@
 """What would inflate robust accuracy is refused, or found."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -14,14 +15,16 @@ from problems import MASKS, Masks, linear_problem
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_masked_gradients_are_caught_and_fast_falls_back_to_the_full_suite(mask):
+def test_masked_gradients_are_caught_and_fast_gets_past_them_without_autoattack(mask, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyautoattack", None)
+    monkeypatch.delitem(sys.modules, "ams_adapters.robustbench.autoattack", raising=False)
     model, x, y, eps, _ = linear_problem(10, "Linf", 24)
     with pytest.warns(UserWarning, match="overstated"):
         fooled = evaluate(Masks(model, MASKS[mask]), (x, y), "Linf", 3 * eps, ["pgd20"])
         result = evaluate(Masks(model, MASKS[mask]), (x, y), "Linf", 3 * eps, ["fast"])
     truth = evaluate(model, (x, y), "Linf", 3 * eps, ["fast"]).worst_case
     assert fooled.findings and fooled.worst_case > truth + 0.2
-    assert "autoattack" in result.accuracy and result.accuracy["fast"] <= truth + 0.05
+    assert result.findings and result.accuracy["fast"] == truth
 
 
 def test_saturated_logits_blind_pgd_but_not_fast():
@@ -44,7 +47,7 @@ def test_transfer_scores_the_target_and_is_reported_when_it_beats_the_white_box(
 
 def test_an_example_outside_the_ball_does_not_count(monkeypatch):
     model, x, y, eps, robust = linear_problem(10, "Linf")
-    monkeypatch.setattr(attacks, "margin_search", lambda quick, exact, x, *_: x.flip(0) * 3)
+    monkeypatch.setattr(attacks, "audit_survivors", lambda found: setattr(found, "points", found.x.flip(0) * 3))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert evaluate(model, (x, y), "Linf", eps, ["fast"]).correct["fast"][robust].all()

@@ -1,16 +1,17 @@
 """AutoAttack, through pyautoattack. Each of its four attacks runs on all that the earlier ones left standing."""
 
 import logging
-import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from unittest.mock import patch
 
 from torch import Tensor
 
 from ams_adapters.extras import needs_extra
 from ams_adapters.robustbench.views import suits_square, view_for
+from ams_addon.attacks.hyperplane import move_to_hyperplane
 from ams_addon.evaluation.evaluator import Attack, Chunk, Evaluator
 from ams_addon.evaluation.result import is_class_count_notice
 
@@ -18,7 +19,7 @@ with needs_extra("eval"):
     import pyautoattack
 
 _STANDARD_CLASSES = 10
-_MODEL_CALLS = {"apgd-ce": 100, "apgd-dlr": 100, "apgd-t": 900, "fab-t": 1800, "square": 5000}  # for a surviving batch
+_PASSES = {"apgd-ce": 100, "apgd-dlr": 100, "apgd-t": 900, "fab-t": 1800, "square": 5000}  # for a surviving image
 _SQUARE_TOLERANCE = 0.002  # of the test set; AutoAttack's own threshold
 
 
@@ -51,15 +52,7 @@ def _run_stages(stages: list[str], evaluator: Evaluator, rows: Tensor) -> Tensor
 def _search(stage: str, evaluator: Evaluator, chunk: Chunk) -> Tensor:
     model = evaluator.model
     view = view_for(evaluator.threat, chunk.x, square=stage == "square")
-    expected_calls = _MODEL_CALLS[stage] * math.ceil(len(chunk.x) / model.batch_size)
-    calls = 0
-
-    def logits(points: Tensor) -> Tensor:
-        nonlocal calls
-        calls += 1
-        chunk.report_progress(min(calls / expected_calls, 0.99))  # one chunk can take an hour on a CPU
-        return model.exact(view.decode(points))
-
+    logits = chunk.reporting(lambda points: model.exact(view.decode(points)), _PASSES[stage])
     suite = pyautoattack.AutoAttack(
         logits, norm=evaluator.threat.norm, eps=view.eps, seed=chunk.seed, device=model.device
     )
@@ -67,9 +60,18 @@ def _search(stage: str, evaluator: Evaluator, chunk: Chunk) -> Tensor:
     targets = min(model.classes, _STANDARD_CLASSES) - 1
     suite.apgd_targeted.n_target_classes = targets
     suite.fab.n_target_classes = targets
-    with _library_contained(chunk.findings):
+    with _library_contained(chunk.findings), _projections_without_sorting():
         found, _ = suite.run_standard_evaluation(view.points, chunk.y, batch_size=model.batch_size)
     return view.decode(found)
+
+
+def _projections_without_sorting() -> AbstractContextManager[object]:
+    """The same projections as FAB's own, which take longer than a small network's passes."""
+    return patch.multiple(
+        "pyautoattack.fab_base",
+        projection_linf=partial(move_to_hyperplane, norm="Linf"),
+        projection_l2=partial(move_to_hyperplane, norm="L2"),
+    )
 
 
 class _FindingsHandler(logging.Handler):

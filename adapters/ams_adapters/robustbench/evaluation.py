@@ -1,6 +1,5 @@
 """`evaluate`, and the curves that are made of several evaluations."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,13 +23,11 @@ from ams_addon.evaluation.model import PreparedModel
 from ams_addon.evaluation.result import Evaluation
 from ams_addon.isolation import forked_randomness
 
-logger = logging.getLogger("ams")
-
 _STANDARD_RADII = {"Linf": 8 / 255, "L2": 0.5}
 
 
 def evaluate(
-    model: ModelSource,
+    model: ModelSource | PreparedModel,
     data: DataSource,
     norm: str = "Linf",
     eps: Radius | None = None,
@@ -93,7 +90,12 @@ def evaluate(
 
 
 def radius_curve(
-    model: ModelSource, data: DataSource, norm: str, radii: Iterable[float], attack: str = "pgd20", **options: Any
+    model: ModelSource | PreparedModel,
+    data: DataSource,
+    norm: str,
+    radii: Iterable[float],
+    attack: str = "pgd20",
+    **options: Any,
 ) -> dict[float, float]:
     """Robust accuracy by radius. An image broken at one radius stays broken at the larger ones.
 
@@ -112,7 +114,7 @@ def radius_curve(
 
 
 def steps_curve(
-    model: ModelSource, data: DataSource, norm: str, eps: float, steps: Sequence[int], **options: Any
+    model: ModelSource | PreparedModel, data: DataSource, norm: str, eps: float, steps: Sequence[int], **options: Any
 ) -> dict[int, float]:
     """Robust accuracy by PGD's number of steps. It should level off. `options` are the keywords of `evaluate`."""
     accuracy = evaluate(model, data, norm, eps, [f"pgd{count}" for count in steps], **options).accuracy
@@ -148,12 +150,6 @@ class _Setup:
         sign = masking.probe_survivors(evaluator)
         if sign is not None:
             result.findings.append(sign)
-            if "fast" in names:
-                logger.warning('%s "fast" falls back to the full suite.', sign)
-                full = self._attack("autoattack", threat)
-                evaluator.run(full)
-                result.correct["fast"] &= result.correct[full.name]
-                result.attacks["fast"] += "; gradients looked masked, so it includes the full suite"
         for finding in result.findings:
             warnings.warn(f"Robust accuracy may be overstated. {finding}", stacklevel=3)
         return result
@@ -169,7 +165,7 @@ class _Setup:
 @contextmanager
 @checked
 def _prepared(
-    model: ModelSource,
+    model: ModelSource | PreparedModel,
     data: DataSource,
     norm: str,
     *,
@@ -185,7 +181,9 @@ def _prepared(
     x, y = read_data(data)
     with forked_randomness(seed), ExitStack() as stack:
 
-        def prepare(source: ModelSource, where: torch.device | str | None) -> PreparedModel:
+        def prepare(source: ModelSource | PreparedModel, where: torch.device | str | None) -> PreparedModel:
+            if isinstance(source, PreparedModel):
+                return source
             module = load_source(source, norm, zoo_dataset)
             return stack.enter_context(PreparedModel(module, x, select=select, batch_size=batch_size, device=where))
 

@@ -10,6 +10,7 @@ from ams_adapters.robustbench import evaluate, radius_curve, steps_curve
 from ams_adapters.robustbench.leaderboard import CIFAR10_TEST_FINGERPRINT
 from ams_adapters.robustbench.sources import ModelSource
 from ams_addon.attacks import ThreatModel
+from ams_addon.evaluation.model import PreparedModel
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.output.progress import ProgressBar
 from ams_bench.runs.results import Result
@@ -32,7 +33,7 @@ def measure(
 ) -> Result:
     """The model's result, as that of no run. Finished chunks are kept in the folder `chunks`."""
     x, y = images.pool.read()
-    with ProgressBar(title) as bar:
+    with ProgressBar(title) as bar, PreparedModel(model, x, batch_size=request.batch_size) as prepared:
         options: dict[str, Any] = {
             "bounds": threat.bounds,
             "seed": request.seed,
@@ -41,7 +42,7 @@ def measure(
             "on_progress": lambda attack, done, total: bar.update(done, total, attack),
         }
         evaluation = evaluate(
-            model, (x, y), threat.norm, threat.eps, request.all_attacks, surrogate=surrogate, **options
+            prepared, (x, y), threat.norm, threat.eps, request.all_attacks, surrogate=surrogate, **options
         )
         published = "cifar10" if evaluation.fingerprint == CIFAR10_TEST_FINGERPRINT else images.published
         result = Result("given", "", published, evaluation)
@@ -52,8 +53,8 @@ def measure(
             radii = [factor * threat.eps for factor in _CURVE_RADII]
             radii = [radius for radius in radii if threat.norm == "L2" or radius < (high - low) / 2]
             curves: dict[str, dict[Any, float]] = {
-                "radius": radius_curve(model, sample, threat.norm, radii, **options),
-                "steps": steps_curve(model, sample, threat.norm, threat.eps, _CURVE_STEPS, **options),
+                "radius": radius_curve(prepared, sample, threat.norm, radii, **options),
+                "steps": steps_curve(prepared, sample, threat.norm, threat.eps, _CURVE_STEPS, **options),
             }
             result.curves = {kind: [list(point) for point in curve.items()] for kind, curve in curves.items()}
     return result

@@ -96,6 +96,7 @@ class Result:
     def remarks(self) -> list[str]:
         """The same in full sentences, where more can be said."""
         lines = [f"robust accuracy may be overstated. {finding}" for finding in self.evaluation.findings]
+        lines += filter(None, [self.evaluation.describe_audit()])
         if self.at_chance:
             lines.append("it is at chance, no better than a constant classifier that always names one class.")
         if self.seen:

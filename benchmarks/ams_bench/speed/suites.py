@@ -9,7 +9,8 @@ from ams_addon.training import Acceleration
 from ams_bench.devices import device_name
 from ams_bench.output.progress import say
 from ams_bench.output.tables import Table
-from ams_bench.speed import advcl, attacks, plugins, steps
+from ams_bench.speed import advcl, plugins, steps
+from ams_bench.speed.attacks.suite import evaluations
 from ams_bench.speed.race import Speedup, Workload
 
 SIGNATURE = ("against", "times as fast")
@@ -17,7 +18,7 @@ SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
     "step": steps.against_peers,
     "art": plugins.art_trainers,
     "teachers": plugins.teacher_loss,
-    "attacks": attacks.evaluations,
+    "attacks": evaluations,
     "methods": steps.each_method,
     "advcl": advcl.pretraining_step,
 }

@@ -1,0 +1,1 @@
+"""Our evaluation beside stock AutoAttack and the strongest cheap rival."""
