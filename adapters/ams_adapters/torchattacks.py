@@ -1,5 +1,6 @@
 """Makes a torchattacks attack, or any `attack(x, y)`, safe to call inside a training loop."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from ams_addon.attacks import ThreatModel
+from ams_addon.attacks.attacker import Attacker
 from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds
 from ams_addon.contract.errors import UserError
+from ams_addon.contract.logits import Classifier
 from ams_addon.isolation import autograd_enabled, forked_randomness, preserved_modes, usable_in_autograd
 from ams_addon.modules import unwrap
 from ams_addon.storage.digest import digest
 
 __all__ = ["wrap_attack"]
+
+logger = logging.getLogger("ams")
 
 _UNFIT = {
     "returns the images that it does not newly fool unchanged": "APGD APGDT AutoAttack FAB Square MultiAttack",
@@ -27,10 +32,15 @@ _NORMS = {
     "NIFGSM SINIFGSM VMIFGSM VNIFGSM Jitter",
     "L2": "PGDL2 PGDRSL2",
 }
+_REPLAYABLE = ("PGD", "PGDL2", "TPGD", "FGSM", "FFGSM", "RFGSM", "BIM")  # the others may decide things on the host
 
 
 def wrap_attack(
-    attack: Callable[[Tensor, Tensor], Tensor], model: nn.Module | None = None, *, bounds: Bounds | None = UNIT_BOUNDS
+    attack: Callable[[Tensor, Tensor], Tensor],
+    model: nn.Module | None = None,
+    *,
+    bounds: Bounds | None = UNIT_BOUNDS,
+    fast: bool = False,
 ) -> "WrappedAttack":
     """An `attack(x, y)` that leaves each submodule's mode, the gradients and the random state as it found them.
 
@@ -38,6 +48,7 @@ def wrap_attack(
         attack: from torchattacks, or any function from inputs and labels to adversarial inputs.
         model: the attacked model, for a callable that has no `model` attribute.
         bounds: inputs outside them are refused, after undoing any `set_normalization_used`. None skips the check.
+        fast: let torchattacks' code call an accelerated copy of the model, which follows its weights.
 
     Example:
         attack = wrap_attack(torchattacks.PGD(model))
@@ -50,18 +61,22 @@ def wrap_attack(
             advice = "Use PGD, PGDL2 or TPGD."
             warnings.warn(f"{type(attack).__name__} is unfit for training: it {reason}. {advice}", stacklevel=2)
     own_model = getattr(attack, "model", None)
-    return WrappedAttack(attack, own_model if isinstance(own_model, nn.Module) else model, bounds)
+    if fast and not (isinstance(own_model, nn.Module) and hasattr(attack, "get_logits")):
+        raise UserError("fast=True needs an attack of torchattacks. For ours, use PGD(threat).on(model).")
+    return WrappedAttack(attack, own_model if isinstance(own_model, nn.Module) else model, bounds, fast=fast)
 
 
 class WrappedAttack:
     """What `wrap_attack` returns. The original is its `attack`."""
 
-    def __init__(self, attack: Any, model: nn.Module | None, bounds: Bounds | None) -> None:
+    def __init__(self, attack: Any, model: nn.Module | None, bounds: Bounds | None, *, fast: bool = False) -> None:
         self.attack = attack
         self.model = None if model is None else unwrap(model)
         if self.model is not None and hasattr(attack, "set_model"):
             attack.set_model(self.model)  # a DDP wrapper would wait for a backward pass that never comes
         self._bounds = bounds
+        self._fast = fast
+        self._attacker: Attacker | None = None
         self._last_state = ""
         self._repeats = 0
         self._pixel_threat()  # refuses a radius in the wrong unit now
@@ -84,11 +99,35 @@ class WrappedAttack:
             stack.enter_context(forked_randomness(*self._fresh_key(x)))
             if self._normalises:  # an exception would leave that off
                 stack.callback(attack._set_normalization_applied, flag=True)
+            if self._fast and self._is_covered():
+                return self._accelerated(x, y)
             if self.model is not None:
                 stack.enter_context(preserved_modes(self.model))
                 stack.enter_context(_preserved_gradients(self.model))
                 stack.enter_context(self.model.register_forward_pre_hook(_keep_gradient_contiguous))
             return attack(usable_in_autograd(x).contiguous(), usable_in_autograd(y)).detach()
+
+    def _is_covered(self) -> bool:
+        if self.attack._model_training:
+            logger.warning("fast=True does not cover an attack in training mode, so the model itself is attacked.")
+            self._fast = False
+        return self._fast
+
+    def _accelerated(self, x: Tensor, y: Tensor) -> Tensor:
+        attack = self.attack
+        assert self.model is not None
+        if self._attacker is None or self._attacker.device != x.device:
+            self._attacker = Attacker(self.model, x)
+        is_replayable = type(attack).__name__ in _REPLAYABLE and not attack.targeted and not self._normalises
+        settings = tuple(value for value in vars(attack).values() if isinstance(value, int | float))
+        return self._attacker(self._craft, x.contiguous(), y, settings if is_replayable else None)
+
+    def _craft(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        self.attack.model = _StandIn(model)
+        try:
+            return self.attack(x, y).detach()
+        finally:
+            self.attack.model = self.model
 
     @property
     def _normalises(self) -> bool:
@@ -108,6 +147,18 @@ class WrappedAttack:
         self._repeats = self._repeats + 1 if state == self._last_state else 0
         self._last_state = state
         return (int(state, 16), self._repeats) if self._repeats else ()
+
+
+class _StandIn(nn.Module):
+    """A function where torchattacks expects a module."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self._call = model
+        self.register_forward_pre_hook(_keep_gradient_contiguous)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._call(x)
 
 
 @contextmanager

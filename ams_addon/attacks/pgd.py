@@ -1,19 +1,22 @@
 """Projected gradient ascent on the input."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ams_addon.attacks.attacker import Attacker
 from ams_addon.attacks.losses import AttackLoss, cross_entropy
 from ams_addon.attacks.threat import ThreatModel, format_radius, largest_per_sample
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.inputs import as_floats
 from ams_addon.contract.logits import WRAP_CURE, at_least_float32, select_logits, with_two_classes
-from ams_addon.contract.options import Natural, Positive, check_fields
-from ams_addon.isolation import autograd_enabled, usable_in_autograd
+from ams_addon.contract.options import Natural, NonNegative, Positive, check_fields
+from ams_addon.isolation import autograd_enabled, eval_mode, forked_randomness, usable_in_autograd
+from ams_addon.modules import unwrap
 
 Start = Literal["uniform", "gaussian", "clean"]
 
@@ -94,6 +97,7 @@ class PGD:
         step_size: by default the threat model's customary step, lengthened if the steps are too few for it.
         start: "uniform" in the ball, "gaussian" (0.001·noise, as in TRADES) or "clean".
         allow_short: keep steps that cannot reach the radius, such as to study a weak attack.
+        noise: first move the image at random by up to this many radii. The ball is then centred there. See `NFGSM`.
 
     Example:
         x_adv = PGD(ThreatModel("Linf", "8/255"), steps=10)(model, x, y)
@@ -104,6 +108,7 @@ class PGD:
     step_size: Positive | None = None
     start: Start = "uniform"
     allow_short: bool = False
+    noise: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -131,9 +136,15 @@ class PGD:
         return self.steps > 0 and covered < 0.99 * self._distance_to_cover()  # as people round, 0.031 for 8/255
 
     def __call__(
-        self, model: Callable[..., Any], x: Tensor, labels: Tensor, loss: AttackLoss = cross_entropy
+        self,
+        model: Callable[..., Any],
+        x: Tensor,
+        labels: Tensor,
+        loss: AttackLoss = cross_entropy,
+        *,
+        check: bool = True,
     ) -> Tensor:
-        """Adversarial examples, shaped like `x`, for `model` in whatever mode it is in."""
+        """Adversarial examples, shaped like `x`, for `model` in whatever mode it is in. For `check`, see `ascend`."""
         with autograd_enabled():
             labels = usable_in_autograd(labels)
 
@@ -141,13 +152,34 @@ class PGD:
             logits = select_logits(model(point), cure=WRAP_CURE).float()
             return loss(with_two_classes(logits) if loss is cross_entropy else logits, labels)
 
-        return self.maximise(loss_at, x)
+        return self.maximise(loss_at, x, check=check)
+
+    def on(self, model: nn.Module) -> "BoundAttack":
+        """This attack as `attack(x, y)` for your own loop, on the accelerated path.
+
+        Example:
+            attack = PGD(ThreatModel("Linf", "8/255")).on(model)
+            x_adv = attack(x, y)
+        """
+        return BoundAttack(self, model)
+
+    def scaled(self, factor: float) -> "PGD":
+        """This attack with `factor` times its radius and its steps' length."""
+        step_size = self.step_size and factor * self.step_size
+        return self if factor == 1 else replace(self, threat=self.threat.scaled(factor), step_size=step_size)
 
     def maximise(self, loss_at: Callable[[Tensor], Tensor], x: Tensor, *, check: bool = True) -> Tensor:
         """The point near `x` that the steps reach on the way up any `loss_at`. See `ascend`."""
-        in_unit_range = x.dtype == torch.uint8 and self.threat.bounds[1] == 1
-        x = as_floats(x) if in_unit_range else at_least_float32(x.detach())
+        x = self._as_inputs(x)
+        if self.noise:
+            if check:
+                self.threat.check_inputs(x)  # before the clamp hides the fault
+            x = x.add(self.threat.random_move(x), alpha=self.noise).clamp_(*self.threat.bounds)
         return ascend(loss_at, x, self._first_point(x), self.threat, [self.step_length] * self.steps, check=check)
+
+    def _as_inputs(self, x: Tensor) -> Tensor:
+        in_unit_range = x.dtype == torch.uint8 and self.threat.bounds[1] == 1
+        return as_floats(x) if in_unit_range else at_least_float32(x.detach())
 
     def _first_point(self, x: Tensor) -> Tensor:
         if self.start == "uniform":
@@ -158,3 +190,38 @@ class PGD:
 
     def _distance_to_cover(self) -> float:
         return self.threat.eps / 2 if self.start == "uniform" else self.threat.eps
+
+
+@dataclass(frozen=True)
+class NFGSM(PGD):
+    """Noise of two radii, then one step of a whole radius (de Jorge et al., 2022). It is for training only.
+
+    Its examples lie up to three radii from the image. It costs a tenth of PGD-10.
+    """
+
+    steps: Natural = 1
+    start: Start = "clean"
+    noise: NonNegative = 2.0
+
+
+class BoundAttack:
+    """What `PGD.on` returns. It attacks the model in eval mode, at its current weights, and leaves it as it was."""
+
+    def __init__(self, attack: PGD, model: nn.Module) -> None:
+        self.attack = attack
+        self.threat = attack.threat
+        self.model = unwrap(model)
+        self._attacker: Attacker | None = None
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """Adversarial examples, shaped like `x`, without a graph."""
+        x = self.attack._as_inputs(x)
+        is_new = self._attacker is None or self._attacker.device != x.device
+        if is_new or x.is_cpu:  # elsewhere, looking at a value makes the host wait
+            self.threat.check_inputs(x)
+        if self._attacker is None or is_new:
+            with eval_mode(self.model), forked_randomness():
+                replace(self.attack, steps=1, allow_short=True)(self.model, x[:2], y[:2])  # for its checks
+            self._attacker = Attacker(self.model, x)
+        x_adv = self._attacker(partial(self.attack, check=False), x, y, self.attack)
+        return x_adv.contiguous() if x.is_contiguous() else x_adv  # the host may call `.view` on it

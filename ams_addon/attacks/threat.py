@@ -138,15 +138,21 @@ class ThreatModel:
         gradient = (gradient / largest_per_sample(gradient)).nan_to_num(0.0)
         return gradient / per_sample(self.size(gradient), like=gradient).clamp(min=1.0)
 
-    def random_point(self, x: Tensor) -> Tensor:
-        """Uniform in the ℓ∞ ball around `x`; for ℓ2, a random direction at a uniform radius."""
+    def random_move(self, x: Tensor) -> Tensor:
+        """Shaped like `x`: uniform in the ℓ∞ ball; for ℓ2, a random direction at a uniform radius."""
         if self.norm == "Linf":
-            delta = self.in_radii(torch.empty_like(x).uniform_(-self.eps, self.eps))
-        else:
-            noise = torch.randn_like(x)
-            radius = torch.rand(len(x), device=x.device) * self.eps
-            delta = noise * per_sample(radius / self.size(noise), like=x)
-        return (x + delta).clamp(*self.bounds)
+            return self.in_radii(torch.empty_like(x).uniform_(-self.eps, self.eps))
+        noise = torch.randn_like(x)
+        radius = torch.rand(len(x), device=x.device) * self.eps
+        return noise * per_sample(radius / self.size(noise), like=x)
+
+    def random_point(self, x: Tensor) -> Tensor:
+        """`x` after a `random_move`, within the bounds."""
+        return (x + self.random_move(x)).clamp(*self.bounds)
+
+    def scaled(self, factor: float) -> "ThreatModel":
+        """This threat model with `factor` times its radius."""
+        return ThreatModel(self.norm, factor * np.array(self.radii or self.eps), self.bounds)
 
     def _reach(self, x: Tensor) -> Any:
         """How far each feature may move: a number, or a tensor that broadcasts over `x`."""

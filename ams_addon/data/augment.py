@@ -31,6 +31,11 @@ def crop_and_flip(x: Tensor, padding: int = 4) -> Tensor:
     return padded[images, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
 
+def shift_and_flip(x: Tensor) -> Tensor:
+    """`crop_and_flip` by one pixel at most. Stronger augmentation holds a short run back."""
+    return crop_and_flip(x, padding=1)
+
+
 def resized_crop_and_flip(x: Tensor, smallest_area: float = 0.2) -> Tensor:
     """Stretch a random region to full size. As in torchvision, the first of ten proposals that fits is used."""
     area = torch.empty(len(x), 10, device=x.device).uniform_(smallest_area, 1)
@@ -112,6 +117,7 @@ def strong(x: Tensor) -> Tensor:
 AUGMENTATIONS: dict[str, Augmentation | None] = {
     "none": None,
     "crop-flip": crop_and_flip,
+    "shift-flip": shift_and_flip,
     "resized-crop": resized_crop_and_flip,
     "strong": strong,
 }

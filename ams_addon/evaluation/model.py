@@ -20,12 +20,12 @@ from ams_addon.contract.logits import (
     select_logits,
     with_two_classes,
 )
+from ams_addon.evaluation.folding import folded_copy
 from ams_addon.isolation import eval_mode
 from ams_addon.modules import first_float_tensor, set_memory_format, tensors_of, unwrap
 from ams_addon.runtime.acceleration import Acceleration
 from ams_addon.runtime.batchnorm import skip_batchnorm_weight_gradients
 from ams_addon.runtime.engine import Engine
-from ams_addon.runtime.folding import folded_copy
 from ams_addon.storage.digest import state_digest
 from ams_addon.teachers.copying import frozen_copy
 

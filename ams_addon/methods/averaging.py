@@ -58,18 +58,26 @@ class WeightAverage:
 
 @dataclass(eq=False)
 class AveragingPart(Part, key="averaging"):
-    """Validates and exports averaged weights. See `WeightAverage`; here `warmup` is a fraction of the run."""
+    """Validates and exports averaged weights.
+
+    Args:
+        decay: see `WeightAverage`.
+        warmup: the fraction of the run in which the average just follows.
+        window: the fraction of the run that the average spans. It sets the decay, which then suits any length.
+    """
 
     decay: BelowOne = 0.995
     warmup: FractionOfRun = 0.025
+    window: FractionOfRun | None = None
 
     order = Order.AVERAGE_WEIGHTS
     traits = Traits(needs_labels=False)
 
     def setup(self) -> None:
         """Start the average at the model's weights."""
-        warmup_steps = self.warmup * self.step.epochs * len(self.step.batches)
-        self.average = WeightAverage(self.step.model, self.decay, warmup_steps)
+        steps = self.step.epochs * len(self.step.batches)
+        decay = self.decay if self.window is None else 1 - 1 / max(self.window * steps, 1)
+        self.average = WeightAverage(self.step.model, decay, self.warmup * self.step.epochs * len(self.step.batches))
 
     def commit(self, result: Result) -> None:
         """Update the average."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from .base import Network
 from .plain import MLP, VGG16, Small
 from .resnet import PreActResNet18, ResNet18
+from .sprinter import Sprinter
 from .wide import SwishWideResNet, WideResNet
 
 WIDE_NAME = re.compile(r"wrn-(?P<depth>\d{1,3})-(?P<width>[1-9]\d?)(?P<swish>-swish)?")
@@ -13,6 +14,7 @@ WIDE_NAME = re.compile(r"wrn-(?P<depth>\d{1,3})-(?P<width>[1-9]\d?)(?P<swish>-sw
 # Each takes the number of classes, the number of channels and the image size.
 BUILDERS: dict[str, Callable[[int, int, int], Network]] = {
     "small": Small,
+    "sprinter": Sprinter,
     "mlp": MLP,
     "preactresnet18": lambda classes, channels, _: PreActResNet18(classes, channels),
     "preactresnet18-swish": lambda classes, channels, _: PreActResNet18(classes, channels, swish=True),

@@ -1,4 +1,4 @@
-"""Networks without skip connections: VGG16, and a small one that two CPU cores can train."""
+"""Networks without skip connections: VGG16, an MLP, and a small one that two CPU cores can train."""
 
 from torch import Tensor, nn
 

@@ -1,5 +1,6 @@
 """A trainer's state on disk: `checkpoint.pt`, and beside it in `frozen/` the values that are written only once."""
 
+import copy
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -84,6 +85,13 @@ class Checkpoint:
             return None
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
+
+
+def copy_of(state: dict[str, Any]) -> dict[str, Any]:
+    """A state that training will not change. Its write-once values, which never do, are shared."""
+    shared: dict[int, Any] = {}
+    _replace_write_once(state, lambda values: shared.update({id(value): value for value in values.values()}))
+    return copy.deepcopy(state, shared)
 
 
 def _replace_write_once(state: Any, change: Callable[[Any], Any]) -> Any:

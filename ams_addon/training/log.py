@@ -27,6 +27,9 @@ class LogLine(_AlwaysLogged, total=False):
     """
 
     train_robust: float
+    collapsed: bool
+    collapses: int
+    attack_steps: int
     teacher_epochs: list[int]
     teacher_share: list[float]
     val_clean: float

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ams_addon.attacks import ThreatModel
+from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.contract.options import check_fields
 from ams_addon.data.batch import Batch, BatchSource
 from ams_addon.runtime.engine import Engine
@@ -224,7 +224,7 @@ class Part:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called after `setup`, between epochs."""
+        """Called after `setup`: to resume, or in place of `end_epoch` to forget an epoch that collapsed."""
 
 
 class Objective(Part):
@@ -234,6 +234,15 @@ class Objective(Part):
     traits = Traits(attacks=1, passes=3)
     threat: ThreatModel | None = None  # under which to validate; unknown for some attacks of other libraries
     supervised = "logits_adv"  # the output behind the "ce" term
+    radius_factor = 1.0  # on the training attack's radius, for a part to set between epochs
+
+    def short_attack(self) -> PGD | None:
+        """The training attack, if it has so few steps that a model may overfit it. The trainer then keeps watch."""
+        return None
+
+    def strengthen(self) -> None:
+        """Replace the `short_attack` by a longer one, for the rest of the run."""
+        raise NotImplementedError
 
     def craft(self, batch: Batch) -> dict[str, Tensor]:
         """Named inputs to add to the batch, such as "x_adv"."""

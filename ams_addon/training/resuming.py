@@ -14,9 +14,9 @@ from ams_addon.data.batch import BatchSource
 from ams_addon.data.pool import Pool
 from ams_addon.storage.digest import digest, state_digest
 from ams_addon.storage.provenance import Provenance, describe, dotted
+from ams_addon.training.checks.validation import Validation
+from ams_addon.training.optimising.schedule import Rates
 from ams_addon.training.parts import Part
-from ams_addon.training.schedule import Rates
-from ams_addon.training.validation import Validation
 
 logger = logging.getLogger("ams")
 

@@ -21,15 +21,16 @@ from ams_addon.isolation import forked_randomness, seed_everything
 from ams_addon.modules import tensors_of, unwrap
 from ams_addon.runtime import ranks
 from ams_addon.runtime.acceleration import Acceleration
-from ams_addon.storage.checkpoint import WRITE_ONCE, Checkpoint
+from ams_addon.storage.checkpoint import WRITE_ONCE, Checkpoint, copy_of
 from ams_addon.storage.provenance import Provenance
-from ams_addon.training.guards import Guard, check_samples, count_classes
+from ams_addon.training.checks.collapse import Collapse, CollapseCheck
+from ams_addon.training.checks.guards import Guard, check_samples, count_classes
+from ams_addon.training.checks.validation import Validation
 from ams_addon.training.log import EpochTotals, LogLine
+from ams_addon.training.optimising.schedule import Schedule, ScheduleUnit, build_rates
 from ams_addon.training.parts import Objective, Part
 from ams_addon.training.resuming import StartingWeights, provenance_of
-from ams_addon.training.schedule import Schedule, ScheduleUnit, build_rates
 from ams_addon.training.step import Step, ordered_parts
-from ams_addon.training.validation import Validation
 
 logger = logging.getLogger("ams")
 
@@ -49,6 +50,8 @@ class Trainer:
             one whose `total_steps` or `T_max` is the run's number of steps.
         validation: held-out (x, y). The epoch that does best on it under PGD-20 is kept as `best_state`.
         validate_every: epochs between validations. The last epoch is always validated.
+        recover: an attack of one or two steps is checked for catastrophic overfitting after each epoch. Such an epoch
+            is then trained again, from the state before it and with more steps. False only warns.
         acceleration: by default, whatever this hardware gains from. `Acceleration()` is plain float32.
         seed: decides the attacks' starts, augmentation and dropout.
         folder: a checkpoint is kept there after every epoch. A new Trainer of the same run resumes from it, and one
@@ -74,6 +77,7 @@ class Trainer:
         schedule_unit: ScheduleUnit | None = None,
         validation: tuple[Tensor, Tensor] | None = None,
         validate_every: Count = 1,
+        recover: bool = True,
         acceleration: Acceleration | None = None,
         seed: Natural = 0,
         folder: str | Path | None = None,
@@ -88,6 +92,7 @@ class Trainer:
 
         self.epochs = epochs
         self.validate_every = validate_every
+        self.recover = recover
         self.history: list[LogLine] = []
         self.best_epoch = 0
         self.best_state: dict[str, Tensor] = {}
@@ -97,7 +102,7 @@ class Trainer:
         self._provenance = provenance
         self._start: StartingWeights | None = None
         if folder is not None and provenance is None:
-            plain = {"epochs": epochs, "seed": seed, "validate_every": validate_every}
+            plain = {"epochs": epochs, "seed": seed, "validate_every": validate_every, "recover": recover}
             self._provenance = provenance_of(model, all_parts, self._rates, source, self._validation, **plain)
             self._start = StartingWeights.of(model)
         saved = self._saved_state(model)
@@ -121,6 +126,7 @@ class Trainer:
                 seed=seed,
             )
             objective.check_model(first)
+        self._collapse_check = CollapseCheck(len(first.x))
         evaluated = self.step.evaluated_model()
         own_engine = self.step.acceleration.engine(evaluated, len(first.x))
         self._validation_engine = self.step.context.engine if evaluated is model else own_engine
@@ -149,9 +155,7 @@ class Trainer:
             forked_randomness(),
         ):
             for epoch in range(len(self.history) + 1, self.epochs + 1):
-                with self.step.weights_laid_out():
-                    line = self._train_epoch(epoch, on_step)
-                    line = self._validate(line)
+                line = self._sound_epoch(epoch, on_step)
                 self._rates.after_epoch(line)
                 self._keep_if_best(line)
                 self.history.append(line)
@@ -226,10 +230,34 @@ class Trainer:
             check_samples(x, self._validation.y, objective.threat, classes)
         return Guard(objective.threat, classes, first.x.device)
 
+    def _sound_epoch(self, epoch: int, on_step: Callable[[], None]) -> LogLine:
+        """Train and validate an epoch, as often as it collapses. Its seconds include the attempts that did."""
+        objective = self.step.objective
+        started = time.perf_counter()
+        while True:
+            may_collapse = self.recover and objective.short_attack() is not None
+            before = copy_of(self.state_dict()) if may_collapse else None
+            with self.step.weights_laid_out():
+                line = self._train_epoch(epoch, on_step)
+                collapse = self._check_for_collapse()
+                if collapse is None or before is None:
+                    self.step.end_epoch()
+                    line["train_seconds"] = time.perf_counter() - started
+                    if collapse is not None:
+                        logger.warning("Epoch %d has overfitted catastrophically: %s.", epoch, collapse)
+                        line["collapsed"] = True
+                    return self._validate(line)
+            logger.warning("Epoch %d collapsed: %s. It is trained again with a longer attack.", epoch, collapse)
+            self.load_state_dict(before)
+            objective.strengthen()
+
+    def _check_for_collapse(self) -> Collapse | None:
+        attack = self.step.objective.short_attack()
+        return None if attack is None else self._collapse_check.run(self.step.context.engine, attack)
+
     def _train_epoch(self, epoch: int, on_step: Callable[[], None]) -> LogLine:
         step = self.step
         context = step.context
-        started = time.perf_counter()
         kept = f"Epoch {epoch - 1} is saved." if self.history and self._checkpoint else "Nothing was saved."
         progress = f"epoch {epoch}. {kept}"
         totals = EpochTotals(context.device)
@@ -241,17 +269,14 @@ class Trainer:
             self._rates.before_step((epoch - 1) * len(context.batches) + position)
             rate = step.optimizer.param_groups[0]["lr"]
             totals.add(step(batch))
+            self._collapse_check.see(batch)
             self._rates.after_step()
             on_step()
         weights_total = sum(parameter.detach().sum() for parameter in step.parameters)
         self._guard.check(totals.loss + 0 * weights_total, progress)  # the last update may have been the first bad one
         with forked_randomness():
             step.objective.check_model(batch)
-
-        line = totals.line(epoch, float(rate), step.parts)
-        step.end_epoch()
-        line["train_seconds"] = time.perf_counter() - started
-        return line
+        return totals.line(epoch, float(rate), step.parts)
 
     def _validate(self, line: LogLine) -> LogLine:
         due = line["epoch"] % self.validate_every == 0 or line["epoch"] == self.epochs

@@ -33,7 +33,7 @@ SHORT = f"{COMMON} epochs=5 train_images=15000 attack.steps=3 attack.step_fracti
 # One step from the clean image, at a large radius: it overfits catastrophically in its last epochs.
 COLLAPSING = (
     f"{COMMON} attack.steps=1 attack.step_fraction=1 attack.start=clean attack.mode=batch "
-    "augment=none eps=24/255 optimizer.lr=0.3"
+    "augment=none eps=24/255 optimizer.lr=0.3 recover=false"
 )
 
 

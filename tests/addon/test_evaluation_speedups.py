@@ -8,7 +8,7 @@ from torch import nn
 
 from ams_adapters.networks import ModelSpec
 from ams_addon.attacks.hyperplane import move_to_hyperplane
-from ams_addon.runtime.folding import folded_copy
+from ams_addon.evaluation.folding import folded_copy
 from support import same_state
 
 

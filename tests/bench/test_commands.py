@@ -101,7 +101,7 @@ def test_rows_that_a_paper_only_quotes_stay_quotations(ams):
 
 def test_bench_compares_every_contender(ams, tmp_path):
     ams(
-        "bench --suite step,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 "
+        "bench --suite step,loop,art,teachers,methods,advcl --model small --image-size 8 --batch-size 4 "
         "--rounds 1 --out b.csv"
     )
     rows = list(csv.reader((tmp_path / "b.csv").read_text().splitlines()))[1:]
@@ -128,3 +128,14 @@ def test_help_does_not_load_torch_and_a_missing_extra_gives_its_install_line():
         without("typer", "demo").stderr
         == 'error: typer is not installed. In your clone of ams-addon, run: pip install ".[all]"\n'
     )
+
+
+def test_the_race_times_recipes_beside_a_plain_loop(ams, digits_file, tmp_path):
+    racers = ["digits-sprint epochs=1 batch_size=30", "digits-sprint epochs=6 batch_size=30", "torchattacks epochs=2"]
+    options = " ".join(f"--racer '{racer}'" for racer in racers)
+    ams(f"bench --suite race {options} --data {digits_file} --images 50 --out r.csv --plot r.svg")
+    short, long, *loop = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
+    assert short["racer"] == long["racer"] == "digits-sprint batch_size=30"
+    assert float(short["fast"]) < float(long["fast"]) < float(long["clean"])
+    assert [row["epochs"] for row in loop] == ["1", "2"] and float(loop[0]["seconds"]) < float(loop[1]["seconds"])
+    assert "torchattacks" in (tmp_path / "r.svg").read_text(encoding="utf-8")

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from ams_adapters.art.hosts import Host
 from ams_adapters.art.tap import patched
 from ams_addon.attacks import PGD, ThreatModel
+from ams_addon.attacks.attacker import Attacker
+from ams_addon.contract.logits import Classifier
 from ams_addon.runtime.engine import Engine
-from ams_addon.runtime.graph import CudaRecorder, GraphedFunction
-from ams_addon.training import Acceleration, Batch
 
 logger = logging.getLogger("ams")
 
@@ -32,10 +32,8 @@ class FastPath:
         self._classifier = host.trainer.classifier
         self._model = self._classifier.model
         self._planned_steps = 0
-        self._batch_size = 0
-        self._acceleration: Acceleration | None = None
+        self._attacker: Attacker | None = None
         self._engines: dict[nn.Module, Engine] = {}
-        self._graphed: GraphedFunction[Tensor] | None = None
         self._announced: set[str] = set()
 
     def run(self, model: nn.Module, x: Tensor) -> Tensor:
@@ -58,13 +56,11 @@ class FastPath:
             yield
 
     def _engine(self, model: nn.Module, x: Tensor) -> Engine:
-        if self._acceleration is None:
-            self._acceleration = Acceleration.for_hardware(x.device, self._planned_steps).checked(self._model, x)
-            self._batch_size = len(x)
-            if self._acceleration.graph:
-                self._graphed = GraphedFunction(self._craft, CudaRecorder())
+        if self._attacker is None:
+            self._attacker = Attacker(self._model, x, self._planned_steps)
+            self._engines[self._model] = self._attacker.engine
         if model not in self._engines:
-            self._engines[model] = self._acceleration.engine(model, len(x))
+            self._engines[model] = self._attacker.acceleration.engine(model, len(x))
         return self._engines[model]
 
     def _generate(
@@ -76,24 +72,17 @@ class FastPath:
             self._announce(reason)
             return stock(x, y=y, **more)
 
-        self._pgd = _as_our_pgd(attack, classifier)  # on every call, because OAAT changes it as it goes
+        pgd = _as_our_pgd(attack, classifier)  # on every call, because OAAT changes it as it goes
         one_hot = check_and_transform_label_format(y, nb_classes=classifier.nb_classes)
         inputs = torch.from_numpy(x.astype(np.float32)).to(classifier.device)
         labels = torch.from_numpy(classifier.reduce_labels(one_hot)).to(classifier.device)
-        batch = Batch(inputs, labels)
-        if not self._engines:
+        if self._attacker is None:
             self._engine(self._model, self._preprocess(inputs))
-        is_full = len(x) == self._batch_size
-        x_adv = self._graphed(batch, self._pgd) if self._graphed and is_full else self._craft(batch)
-        return x_adv.contiguous().cpu().numpy()
+        assert self._attacker is not None
+        return self._attacker(partial(self._craft, pgd), inputs, labels, pgd).contiguous().cpu().numpy()
 
-    def _craft(self, batch: Batch) -> Tensor:
-        with self._engines[self._model].for_attack() as attacked:
-
-            def loss_at(x: Tensor) -> Tensor:
-                return self._classifier.loss(attacked(self._preprocess(x)), batch.y)
-
-            return self._pgd.maximise(loss_at, batch.x, check=False)
+    def _craft(self, pgd: PGD, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        return pgd.maximise(lambda point: self._classifier.loss(model(self._preprocess(point)), y), x, check=False)
 
     def _preprocess(self, x: Tensor) -> Tensor:
         return self._classifier._apply_preprocessing(x, None, fit=False, no_grad=False)[0]

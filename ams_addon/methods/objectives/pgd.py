@@ -1,6 +1,7 @@
 """Adversarial training with PGD, on which the other supervised objectives build."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from ams_addon.training import Batch, Objective, Result
 AttackFunction = Callable[[Tensor, Tensor], Tensor]
 
 _SAMPLES_PROBED = 4
+_STEPS_AFTER_COLLAPSES = (3, 10)
+_REACH_AFTER_A_COLLAPSE = 1.5  # radii that three steps cover together; more keep the customary length
 
 
 class PGDAT(Objective, key="pgd"):
@@ -40,6 +43,44 @@ class PGDAT(Objective, key="pgd"):
         self.attack = attack
         self.attack_mode = attack_mode
         self.threat = threat or getattr(attack, "threat", None)
+        self._collapses = 0
+
+    def current_attack(self) -> PGD:
+        """Our PGD as it runs now: at this epoch's radius, and with more steps after a collapse."""
+        assert isinstance(self.attack, PGD)
+        attack = self.attack.scaled(self.radius_factor)
+        if not self._collapses:
+            return attack
+        steps = _STEPS_AFTER_COLLAPSES[self._collapses - 1]
+        step_size = max(_REACH_AFTER_A_COLLAPSE * attack.threat.eps / steps, attack.threat.default_step)
+        return replace(attack, steps=steps, step_size=step_size, start="uniform")
+
+    def short_attack(self) -> PGD | None:
+        """One or two steps that are not meant to be weak, and the three that follow a collapse."""
+        if not isinstance(self.attack, PGD) or self.attack.allow_short or not self.attack.threat.eps:
+            return None
+        is_short = 0 < self.attack.steps < _STEPS_AFTER_COLLAPSES[0]
+        return self.current_attack() if is_short and self._collapses < len(_STEPS_AFTER_COLLAPSES) else None
+
+    def strengthen(self) -> None:
+        """Three steps after the first collapse, and ten after the second."""
+        self._collapses += 1
+
+    def signature(self) -> Hashable:
+        """What changes the attack."""
+        return self.radius_factor, self._collapses
+
+    def report(self) -> dict[str, Any]:
+        """Once the run has collapsed: how often, and the steps that the attack has since."""
+        return {"collapses": self._collapses, "attack_steps": self.current_attack().steps} if self._collapses else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The number of collapses."""
+        return {"collapses": self._collapses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore that."""
+        self._collapses = state.get("collapses", 0)
 
     def options(self) -> dict[str, Any]:
         """With the plain settings of another library's attack, such as its radius and steps."""
@@ -64,14 +105,18 @@ class PGDAT(Objective, key="pgd"):
         if "x_adv" in batch.extras or not isinstance(self.attack, PGD):
             return {}
         with self.step.engine.for_attack(self.attack_mode) as model:
-            base_loss = self.attack_target(model, batch)
+            return {"x_adv": self.current_attack().maximise(self.attack_loss_at(model, batch), batch.x, check=False)}
 
-            def loss_at(x_adv: Tensor) -> Tensor:
-                logits = model(x_adv)
-                base = base_loss(logits)
-                return sum(self.step.attack_terms(logits, batch), base)
+    def attack_loss_at(self, model: Classifier, batch: Batch) -> Callable[[Tensor], Tensor]:
+        """From a point to the `attack_target` there, with the parts' additions."""
+        base_loss = self.attack_target(model, batch)
 
-            return {"x_adv": self.attack.maximise(loss_at, batch.x, check=False)}
+        def loss_at(x_adv: Tensor) -> Tensor:
+            logits = model(x_adv)
+            base = base_loss(logits)
+            return sum(self.step.attack_terms(logits, batch), base)
+
+        return loss_at
 
     def attack_target(self, model: Classifier, batch: Batch) -> Callable[[Tensor], Tensor]:
         """The loss, [batch], that the attack maximises, as a function of the adversarial logits."""

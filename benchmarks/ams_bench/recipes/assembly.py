@@ -16,7 +16,7 @@ from ams_addon.isolation import eval_mode, forked_randomness
 from ams_addon.methods.advcl import ContrastiveModel
 from ams_addon.methods.objectives.linear import last_layer
 from ams_addon.storage.provenance import Provenance
-from ams_addon.training import Acceleration, Batches, MixedBatches, Objective, Pool, Schedule, Trainer
+from ams_addon.training import Acceleration, Batches, MixedBatches, Muon, Objective, Pool, Schedule, Trainer
 from ams_bench.recipes.networks import fresh_network, inherited_network
 from ams_bench.recipes.schema import Config
 
@@ -51,7 +51,7 @@ def build_trainer(
     provenance: Provenance | None = None,
 ) -> tuple[Trainer, ModelSpec]:
     """The trainer, resumed from `folder` if that has a checkpoint, and the description of its network."""
-    batches = _batches(config, inputs)
+    batches = build_batches(config, inputs)
     with forked_randomness(config.seed):
         if inputs.init is None:
             model, spec = fresh_network(config, inputs.train, inputs.classes, device)
@@ -76,6 +76,7 @@ def build_trainer(
         schedule=Schedule(**dict(config.schedule)),
         validation=None if inputs.validation is None else inputs.validation.read(),
         validate_every=config.validate_every,
+        recover=config.recover,
         acceleration=acceleration,
         seed=config.seed,
         folder=folder,
@@ -84,7 +85,8 @@ def build_trainer(
     return trainer, spec
 
 
-def _batches(config: Config, inputs: TrainingInputs) -> BatchSource:
+def build_batches(config: Config, inputs: TrainingInputs) -> BatchSource:
+    """The run's shuffled and augmented batches, with any generated images mixed in."""
     augment = AUGMENTATIONS[config.augment]
     mix = config.generated
     if mix is None or inputs.generated is None:
@@ -130,6 +132,8 @@ def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     undecayed = [parameter for parameter in model.parameters() if id(parameter) in spared]
     groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
     fused = config.accelerate and next(model.parameters()).is_cuda
+    if settings.name == "muon":
+        return Muon(groups, settings.lr, settings.momentum, settings.other_rate)
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, settings.lr, fused=fused)
     nesterov = settings.nesterov and settings.momentum > 0

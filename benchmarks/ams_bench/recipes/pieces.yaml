@@ -21,6 +21,48 @@ methods:
   trades: {method: trades, attack: {start: gaussian}}
   mart: {method: mart, attack: {start: gaussian}}
 
+  nfgsm: &one-step  # de Jorge et al., 2022, with the settings of a published benchmark of one-step training
+    method: pgd
+    epochs: 100
+    attack: {steps: 1, start: clean, noise: 2, mode: batch}
+    optimizer: {nesterov: false}
+    schedule: {kind: onecycle, warmup: 0.3}
+    smoothing: {amount: 0.4, over: all}
+    averaging: {window: 0.05, warmup: 0}
+  liet:
+    <<: *one-step
+    method: liet
+    attack: {steps: 1, start: clean, mode: batch}
+    smoothing: null  # it has its own
+    with:
+      cifar100: {liet: {weight: 200, smoothing: 0.8}}
+  trades2:  # two steps and a growing radius, after Addepalli et al., 2022
+    method: trades
+    epochs: 110
+    attack: {steps: 2, step_fraction: 1, start: gaussian}
+    optimizer: {lr: 0.2}
+    schedule: {kind: cosine}
+    ramp: {}
+    awp: {gamma: 0.005}
+    averaging: {window: 0.05}
+
+  sprint:  # the most robustness that two CPU cores reach in minutes
+    method: pgd
+    model: sprinter
+    epochs: 10
+    batch_size: 256
+    augment: shift-flip
+    attack: {steps: 1, start: clean, noise: 1, mode: batch}
+    optimizer: {name: muon, lr: 0.12, momentum: 0.7, other_rate: 0.08, weight_decay: 0}
+    schedule: {kind: linear, warmup: 0.05, per_step: true}
+    gce: {}
+    validate_every: 5
+    with:
+      mnist: {augment: none}
+      svhn: {augment: none}
+      digits: {augment: none}
+      tabular: {augment: none, model: mlp}
+
   generated:  # Wang et al., 2023
     method: trades
     trades: {beta: 5}
@@ -152,6 +194,8 @@ catalogue:
   - [[cifar10, cifar100], [sehwag], ["", ams]]
   - [[cifar10], [pgd, trades], [er, der, gcr, dgc, ewc, lwf, sat, te, ls]]
   - [[cifar10], [best, quick]]
+  - [[cifar10, cifar100], [nfgsm, liet, trades2], ["", ams]]
+  - [[cifar10, cifar100, images], [sprint], ["", ams]]
   - [[cifar10, images, tabular], [standard]]
   - [[mnist, stl10, images, tabular, digits], [pgd], ["", ams]]
   - [[cifar10, cifar100, svhn, tinyimagenet, images], [simclr, advcl, advcl-ams]]

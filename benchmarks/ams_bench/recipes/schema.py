@@ -49,17 +49,19 @@ class AttackSection(Section):
     start: Start = "uniform"
     mode: AttackMode = "eval"
     allow_short: bool = False
+    noise: NonNegative = 0.0
 
 
 class OptimizerSection(Section):
-    """`decay_norms` says whether weight decay applies to normalisation layers too."""
+    """`decay_norms` says whether weight decay applies to normalisation layers too. See `Muon` for `other_rate`."""
 
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: NonNegative = 0.1
     momentum: Fraction = 0.9
     nesterov: bool = True
     weight_decay: NonNegative = 5e-4
     decay_norms: bool = True
+    other_rate: NonNegative = 0.1
 
 
 class GeneratedSection(Section):
@@ -116,6 +118,7 @@ class Config(Section):
     schedule: _ScheduleSection = _ScheduleSection()  # type: ignore[valid-type]
     select: Literal["held-out", "test", "last"] = "held-out"
     validate_every: Size = 1
+    recover: bool = True
     accelerate: bool = True
     compile: bool | None = None
 
@@ -151,7 +154,7 @@ class Config(Section):
         if step_size is None and attack.step_fraction and self.eps:
             relative = PGD(self.threat, attack.steps, attack.step_fraction * self.eps, attack.start, allow_short=True)
             step_size = relative.step_size if attack.allow_short or not relative.falls_short() else None
-        return PGD(self.threat, attack.steps, step_size, attack.start, attack.allow_short)
+        return PGD(self.threat, attack.steps, step_size, attack.start, attack.allow_short, attack.noise)
 
     def settings(self) -> Settings:
         """Plain values that `make_config` turns back into this configuration."""

@@ -61,6 +61,17 @@ def lines(panels: Sequence[Panel]) -> str:
         return _svg(figure)
 
 
+def against_time(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """Robust accuracy by seconds of training, as the text of an SVG file."""
+    with _figure(1, width=6, height=3.2) as (figure, (axis,)):
+        for name, points in series.items():
+            axis.plot(*np.reshape(points, (-1, 2)).T, marker="o", markersize=4, label=_label(name))
+        axis.set(xscale="log", xlabel="seconds of training", ylabel="robust accuracy, %")
+        axis.grid(alpha=0.25)
+        axis.legend()
+        return _svg_text(figure)
+
+
 def teacher_shares(history: Sequence[LogLine]) -> str | None:
     """Each teacher's share of the weight by epoch, if the log has those."""
     # In a version 1 log, LwF's list of teachers may stand in the place of AMS's.
@@ -142,9 +153,13 @@ def _figure(panels: int, *, width: float = 10.5, height: float = 3.0) -> Iterato
 
 
 def _svg(figure: Figure) -> str:
-    output = io.BytesIO()
+    return data_uri(_svg_text(figure).encode(), "image/svg+xml")
+
+
+def _svg_text(figure: Figure) -> str:
+    output = io.StringIO()
     figure.savefig(output, format="svg", metadata={"Date": None})
-    return data_uri(output.getvalue(), "image/svg+xml")
+    return output.getvalue()
 
 
 def _label(text: str) -> str:

@@ -87,6 +87,10 @@ class RunSummary:
             "A checkpoint of it, or of its init, was selected on the test set, which flatters it.": any(
                 lineage.selected_on_test for lineage in lineages
             ),
+            "It overfitted its attack catastrophically.": any(line.get("collapsed") for line in self.history),
+            "It collapsed, and went on from the epoch before with a longer attack.": any(
+                line.get("collapses") for line in self.history
+            ),
             "It has seen generated images.": any(lineage.generated for lineage in lineages),
             "Whether it was trained on any of the test images is unknown.": any(r.seen is None for r in self.results),
             f"The content of its {' and '.join(self.unknown_inputs())} is unknown.": self.unknown_inputs(),

@@ -88,6 +88,7 @@ class GradientCalibration(ExperienceReplay, StagedPart, key="dgc"):
         super().load_state_dict(state)
         self.finished_stages = state["finished_stages"]
         self.steps = state["steps"]
+        self._stage_data = []
         self.anchor.load_state_dict(state["anchor"])
         copy_tensors(self.estimate + self.drift, [tensor.to(self.step.device) for tensor in state["sums"]])
 

@@ -2,11 +2,15 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
+from ams_addon.data.batch import BatchSource
+from ams_addon.training import Acceleration
 from ams_bench.speed.race import CLASSES, Work, Workload
 
 TORCHATTACKS_MISSING = "not installed: pip install --no-deps torchattacks"
@@ -15,18 +19,41 @@ STEP_SIZE = 2 / 255
 _STEPS = 10
 
 
-def sgd(model: torch.nn.Module) -> torch.optim.Optimizer:
+def sgd(model: torch.nn.Module, lr: float = 0.01) -> torch.optim.Optimizer:
     """The optimiser that our step has too."""
-    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
+    return torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9, nesterov=True, weight_decay=5e-4)
+
+
+def has_torchattacks() -> bool:
+    """Whether that optional peer is installed."""
+    return find_spec("torchattacks") is not None
+
+
+def torchattacks_epochs(model: torch.nn.Module, batches: BatchSource, epochs: int) -> Iterator[None]:
+    """A plain float32 loop with the AMS paper's PGD-AT settings. It pauses after each epoch."""
+    import torchattacks
+
+    optimizer = sgd(model, lr=0.1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [round(epochs / 2), round(epochs * 0.75)])
+    attack = torchattacks.PGD(model, EPS, STEP_SIZE, _STEPS)
+    for epoch in range(1, epochs + 1):
+        for batch in batches.epoch(epoch, attack.device):
+            loss = F.cross_entropy(model(attack(batch.x.contiguous(), batch.labels)), batch.labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        scheduler.step()
+        yield
 
 
 def torchattacks_step(workload: Workload, *, tuned: bool) -> Work | None:
-    """A plain loop's step, or a `tuned` one's with autocast and channels-last. None without torchattacks."""
-    try:
-        import torchattacks
-    except ImportError:
+    """A plain loop's step, or a `tuned` one's, with what this hardware gains from. None without torchattacks."""
+    if not has_torchattacks():
         return None
-    layout = torch.channels_last if tuned else torch.contiguous_format
+    import torchattacks
+
+    suitable = Acceleration.for_hardware(workload.device) if tuned else Acceleration()
+    layout = torch.channels_last if suitable.channels_last else torch.contiguous_format
     model: Any = workload.network()
     model.to(memory_format=layout)
     optimizer = sgd(model)
@@ -35,7 +62,7 @@ def torchattacks_step(workload: Workload, *, tuned: bool) -> Work | None:
     x = x.contiguous(memory_format=layout)
 
     def step() -> None:
-        with torch.autocast(workload.device.type, torch.bfloat16, enabled=tuned):
+        with torch.autocast(workload.device.type, torch.bfloat16, enabled=suitable.bf16):
             loss = F.cross_entropy(model(attack(x, y)), y)
         optimizer.zero_grad()
         loss.backward()

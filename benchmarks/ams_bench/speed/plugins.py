@@ -2,12 +2,16 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
+from ams_adapters.torchattacks import wrap_attack
 from ams_addon import AMS
+from ams_addon.attacks import PGD
+from ams_addon.runtime.acceleration import has_fast_bf16
 from ams_bench.speed import peers
 from ams_bench.speed.race import CLASSES, Speedup, Workload, race
 
@@ -32,7 +36,7 @@ def teacher_loss(workload: Workload) -> Iterator[Speedup]:
     model = workload.network()
     x, y = (tensor.to(workload.device) for tensor in workload.data())
     logits = torch.randn(len(x), CLASSES, device=workload.device, requires_grad=True)
-    ams = AMS(model, interval=1, dtype=torch.bfloat16)
+    ams = AMS(model, interval=1, dtype=torch.bfloat16 if has_fast_bf16(workload.device) else None)
     _fill_bank(ams, teachers=9)
     copies = [copy.deepcopy(model).eval() for _ in range(9)]
 
@@ -45,7 +49,25 @@ def teacher_loss(workload: Workload) -> Iterator[Speedup]:
 
     contenders = {"ours": workload.repeated(lambda: ams.loss(x, logits, y)), "plain": workload.repeated(plain_loop)}
     timings = race("teachers", contenders, workload)
-    yield Speedup("ams.loss, nine bf16 teachers", timings["ours"], "a float32 loop over copies", timings["plain"])
+    yield Speedup("ams.loss, nine teachers", timings["ours"], "a float32 loop over copies", timings["plain"])
+
+
+def attacks_in_a_loop(workload: Workload) -> Iterator[Speedup]:
+    """PGD-10 as a user's own loop calls it, against stock torchattacks."""
+    model = workload.network()
+    ours: dict[str, Any] = {"PGD(threat).on(model)": PGD().on(model)}
+    stock = {}
+    if peers.has_torchattacks():
+        import torchattacks
+
+        stock["stock"] = torchattacks.PGD(model)
+        ours["wrap_attack(..., fast=True)"] = wrap_attack(torchattacks.PGD(model), fast=True)
+    x, y = (tensor.to(workload.device) for tensor in workload.data())
+    contenders = {name: workload.repeated(partial(attack, x, y)) for name, attack in (ours | stock).items()}
+    timings = race("loop", contenders, workload)
+    note = "" if stock else peers.TORCHATTACKS_MISSING
+    for name in ours:
+        yield Speedup(name, timings[name], "torchattacks' PGD", timings.get("stock"), note)
 
 
 def _fill_bank(ams: AMS, teachers: int) -> None:

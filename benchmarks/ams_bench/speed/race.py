@@ -18,17 +18,22 @@ from ams_bench.output.tables import Cell
 Work = Callable[[], object]
 
 CLASSES = 10
+_MOST_ROUNDS = 9
+_SECONDS_PER_RACE = 30
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The job that every contender does. `run` and `images` are for the suite of attacks."""
+    """The job that every contender does. `run` and `images` are for the suite of attacks.
+
+    Without `rounds`, a race has as many as fit into half a minute.
+    """
 
     device: torch.device
     model: str
     batch_size: int
     image_size: int
-    rounds: int
+    rounds: int | None
     run: Path | None = None
     images: int | None = None
 
@@ -86,6 +91,11 @@ class Speedup:
     theirs: Timing | None
     note: str = ""
 
+    def __str__(self) -> str:
+        if self.theirs is None:
+            return f"{self.name} against {self.against}: {self.note}"
+        return f"{self.name}: {self.theirs.seconds / self.ours.seconds:.2f} times as fast as {self.against}"
+
     def row(self) -> list[Cell]:
         """Its line of the table."""
         ours = self.ours
@@ -116,11 +126,15 @@ def race(title: str, contenders: Mapping[str, Work], workload: Workload) -> dict
     """The median time of one step. Each contender runs `workload.steps` of them a call."""
     torch.backends.cudnn.benchmark = True  # for the peers as well
     samples: dict[str, list[Timing]] = {name: [] for name in contenders}
+    turns = 1 + (workload.rounds or _MOST_ROUNDS)  # the first warms up
     with ProgressBar(title) as bar:
-        for turn in range(workload.rounds + 1):
-            bar.update(turn, workload.rounds + 1)
+        for turn in range(turns):
+            bar.update(turn, turns)
             for name, work in contenders.items():
                 samples[name].append(timed(work, workload.device))
+            spent = sum(sample.seconds for each in samples.values() for sample in each[1:])
+            if workload.rounds is None and turn and spent * (turn + 2) / turn > _SECONDS_PER_RACE:
+                break
     timings = {}
     for name, (first, *rest) in samples.items():
         median = statistics.median(sample.seconds for sample in rest)

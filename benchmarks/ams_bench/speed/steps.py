@@ -54,7 +54,7 @@ def against_peers(workload: Workload) -> Iterator[Speedup]:
     """A PGD-10 step against torchattacks and ART, and against our own with nine teachers."""
     rivals = {
         "a torchattacks loop": peers.torchattacks_step(workload, tuned=False),
-        "that loop with autocast and channels-last": peers.torchattacks_step(workload, tuned=True),
+        "that loop, hand-tuned": peers.torchattacks_step(workload, tuned=True),
         "ART's AdversarialTrainer": peers.art_steps(peers.art_trainer(workload, trades=False), workload),
     }
     ours = {"ours": our_step(workload, {}), "taught": our_step(workload, {AMSPart.key: {}}, teachers=9)}

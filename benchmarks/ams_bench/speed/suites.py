@@ -18,19 +18,27 @@ SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
     "step": steps.against_peers,
     "art": plugins.art_trainers,
     "teachers": plugins.teacher_loss,
+    "loop": plugins.attacks_in_a_loop,
     "attacks": evaluations,
     "methods": steps.each_method,
     "advcl": advcl.pretraining_step,
 }
 
 
-def run_suites(names: Sequence[str], workload: Workload) -> Table:
-    """Print what is measured on, and return a row for each comparison."""
-    for name in set(names) - SUITES.keys():
-        raise unknown("suite", name, SUITES)
-    device = workload.device
+def announce_hardware(device: torch.device) -> None:
+    """Print what is measured on."""
     hardware = device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     say(f"{hardware}; torch {torch.__version__}; {Acceleration.for_hardware(device, steps=10**6)}")
-    say(f"{workload.model}, {workload.image_size} pixels, batch {workload.batch_size}; medians of {workload.rounds}")
-    rows = [speedup.row() for name in names for speedup in SUITES[name](workload)]
+
+
+def run_suites(names: Sequence[str], workload: Workload) -> Table:
+    """Print each ratio as it comes, and return a row for each comparison."""
+    for name in set(names) - SUITES.keys():
+        raise unknown("suite", name, [*SUITES, "race"])
+    say(f"{workload.model}, {workload.image_size} pixels, batch {workload.batch_size}")
+    rows = []
+    for name in names:
+        for speedup in SUITES[name](workload):
+            say(f"  {speedup}")
+            rows.append(speedup.row())
     return Table(["ours", "ms", "against", "ms", "times as fast", "note"], rows, SIGNATURE)

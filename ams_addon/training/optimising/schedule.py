@@ -24,16 +24,16 @@ class Schedule:
     """A factor on the optimiser's learning rate.
 
     Args:
-        kind: "steps" divides by ten at each milestone; "cosine" falls to `floor`; "onecycle" rises over `warmup`,
-            falls to almost nothing, and moves SGD's momentum 0.95 → 0.85 → 0.95.
+        kind: "steps" divides by ten at each milestone; "cosine" and "linear" fall to `floor`; "onecycle" rises over
+            `warmup`, falls to almost nothing, and moves SGD's momentum 0.95 → 0.85 → 0.95.
         milestones: fractions of the run after which "steps" cuts.
         warmup: the fraction of the run spent rising: linearly from `warmup_from`, except under "onecycle".
         warmup_from: the factor at the first step.
-        floor: the factor at which "cosine" ends.
+        floor: the factor at which "cosine" and "linear" end.
         per_step: move every step instead of every epoch.
     """
 
-    kind: Literal["steps", "cosine", "onecycle", "constant"] = "steps"
+    kind: Literal["steps", "cosine", "linear", "onecycle", "constant"] = "steps"
     milestones: tuple[FractionOfRun, ...] = (0.5, 0.75)
     warmup: FractionOfRun = 0.0
     warmup_from: Fraction = 0.02
@@ -54,6 +54,8 @@ class Schedule:
             factor = 0.1 ** sum(position >= max(1, round(milestone * length)) for milestone in self.milestones)
         elif self.kind == "cosine":
             factor = _cosine(1, self.floor, position / length)
+        elif self.kind == "linear":
+            factor = 1 + (self.floor - 1) * position / length
         warmup_steps = self.warmup * epochs * steps_per_epoch
         if done < warmup_steps:
             factor = self.warmup_from + (factor - self.warmup_from) * done / warmup_steps

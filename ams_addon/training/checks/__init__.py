@@ -1,0 +1,1 @@
+"""What the trainer checks as it goes: the contract, collapse, and held-out accuracy."""

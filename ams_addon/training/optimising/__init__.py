@@ -1,0 +1,1 @@
+"""The rates, and the optimiser that torch lacks."""
