@@ -14,6 +14,7 @@ from ams_bench.speed.attacks.suite import evaluations
 from ams_bench.speed.race import Speedup, Workload
 
 SIGNATURE = ("against", "times as fast")
+RACE = "race"  # of recipes, which has a table of its own
 SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
     "step": steps.against_peers,
     "art": plugins.art_trainers,
@@ -31,10 +32,14 @@ def announce_hardware(device: torch.device) -> None:
     say(f"{hardware}; torch {torch.__version__}; {Acceleration.for_hardware(device, steps=10**6)}")
 
 
+def check_names(names: Sequence[str]) -> None:
+    """Refuse an unknown suite."""
+    for name in set(names) - {*SUITES, RACE}:
+        raise unknown("suite", name, [*SUITES, RACE])
+
+
 def run_suites(names: Sequence[str], workload: Workload) -> Table:
     """Print each ratio as it comes, and return a row for each comparison."""
-    for name in set(names) - SUITES.keys():
-        raise unknown("suite", name, [*SUITES, "race"])
     say(f"{workload.model}, {workload.image_size} pixels, batch {workload.batch_size}")
     rows = []
     for name in names:

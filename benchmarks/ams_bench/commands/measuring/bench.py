@@ -37,7 +37,8 @@ def command(
     from ams_bench.speed.race import Workload
 
     names = words(suite)
-    is_race = "race" in names
+    suites.check_names(names)
+    is_race = suites.RACE in names
     if is_race and len(names) > 1:
         raise UserError("The race has a table of its own. Name it alone: --suite race")
     if not is_race and (racer or data or plot):
