@@ -1,5 +1,6 @@
 """When to snapshot the model, and the teachers that result."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ams_addon.modules import unwrap
 from ams_addon.runtime import memory, ranks
 from ams_addon.storage.files import check_version
 from ams_addon.teachers.copying import ModelFactory
+from ams_addon.teachers.rota import Rota
 from ams_addon.teachers.teacher import Runner, Teacher, TeacherSetup
 
 STATE_VERSION = 1
@@ -28,6 +30,7 @@ class StageTeacherBank:
         model: the student, plain or wrapped by `torch.compile`, DataParallel or DDP.
         interval: epochs in a stage.
         max_teachers: keep only this many, the newest.
+        teachers_per_step: each call runs only this many, in turn.
         dtype: `torch.bfloat16` or `torch.float16` stores and runs teachers in half precision.
         offload: keep teachers on the CPU and bring them over one at a time.
         factory: builds a fresh model, for one that cannot be copied.
@@ -47,6 +50,7 @@ class StageTeacherBank:
         interval: Count = 20,
         *,
         max_teachers: Count | None = None,
+        teachers_per_step: Count | None = None,
         dtype: torch.dtype | None = None,
         offload: bool = False,
         factory: ModelFactory | None = None,
@@ -59,6 +63,7 @@ class StageTeacherBank:
         self.epoch = 0
         self._setup = TeacherSetup(self.model, dtype, offload, factory, select, runner)
         self._teachers: dict[int, Teacher] = {}
+        self._rota = Rota(teachers_per_step)
         self._logits_shape: torch.Size | None = None
         self._teacher_bytes = self._snapshot().nbytes  # a model that cannot be copied fails here
 
@@ -73,6 +78,11 @@ class StageTeacherBank:
     def __call__(self, x: Inputs) -> Tensor:
         """The teachers' logits, [teachers, batch, classes], without gradient."""
         return uncompiled(self._stack_logits)(x)
+
+    def seat_next_teachers(self) -> None:
+        """For a step in a CUDA graph: before each, move those whose turn it is into the memory that calls read."""
+        on_device = replace(self._setup, offload=False)
+        self._rota.seat(list(self._teachers.values()), self.epoch, lambda: Teacher(on_device, leave_out=[self]))
 
     def end_epoch(self) -> None:
         """Count an epoch, and take a snapshot if it ends a stage. Call it on every rank."""
@@ -121,7 +131,7 @@ class StageTeacherBank:
                 self._logits_shape = self._snapshot()(x).shape[1:]
             batch = first_tensor(x)
             return torch.empty(0, len(batch), *self._logits_shape, device=batch.device)
-        logits = [teacher(x) for teacher in self._teachers.values()]
+        logits = [teacher(x) for teacher in self._rota.on_duty(list(self._teachers.values()), self.epoch)]
         if len({each.shape for each in logits}) > 1:
             raise UserError("The teachers' outputs differ in shape. If the head was replaced, start a new bank.")
         return torch.stack(logits)

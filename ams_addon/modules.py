@@ -35,13 +35,13 @@ def first_float_tensor(model: nn.Module) -> Tensor:
 
 
 @torch.no_grad()
-def copy_tensors(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-    """Copy each source into its target, in few kernels."""
+def copy_tensors(targets: Iterable[Tensor], sources: Iterable[Tensor], *, non_blocking: bool = False) -> None:
+    """Copy each source into its target, in few kernels. For `non_blocking`, sources on the CPU must not change."""
     pairs_by_types = defaultdict(list)  # a fused copy needs one pair of types
     for target, source in zip(targets, sources, strict=True):
         pairs_by_types[target.dtype, source.dtype].append((target, source))
     for pairs in pairs_by_types.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs], non_blocking)
 
 
 def cast_matrix_weights(model: nn.Module, dtype: torch.dtype) -> None:

@@ -1,5 +1,7 @@
 """AMS as a part of our own training step."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ from ams_addon.contract.options import AtLeastOne, Count, NonNegative, Positive
 from ams_addon.loss import teacher_weights
 from ams_addon.plugin import AMS, default_interval
 from ams_addon.storage.checkpoint import WRITE_ONCE
-from ams_addon.training import Part, Result, Traits
+from ams_addon.training import Batch, Part, Result, Traits
 from ams_addon.training.parts import DistillationInputs
 
 
@@ -29,6 +31,7 @@ class AMSPart(Part, key="ams"):
         max_teachers: keep only this many, the newest.
         averaged: snapshot the averaged weights instead of the live ones.
         offload: keep teachers on the CPU.
+        teachers_per_step: distil from only this many in each step, in turn.
     """
 
     weight: NonNegative = 0.5
@@ -39,6 +42,7 @@ class AMSPart(Part, key="ams"):
     max_teachers: Count | None = None
     averaged: bool = False
     offload: bool = False
+    teachers_per_step: Count | None = None
 
     traits = Traits(needs_labels=False, needs_attack=True, passes=4.5, staged=True)
 
@@ -56,18 +60,24 @@ class AMSPart(Part, key="ams"):
             temperature=self.temperature,
             check=False,
             max_teachers=self.max_teachers,
+            teachers_per_step=self.teachers_per_step,
             offload=self.offload,
             dtype=torch.bfloat16 if step.engine.bf16 else None,
             runner=step.engine.run,
         )
 
-    def signature(self) -> tuple[int, ...]:
-        """The teachers' epochs."""
-        return tuple(self.ams.bank.teachers)
+    def passes(self) -> float:
+        """Fewer with fewer teachers."""
+        return min(self.traits.passes, self.teachers_per_step or math.inf, self.max_teachers or math.inf)
 
-    def capturable(self) -> bool:
-        """Offloaded teachers are copied over on each step."""
-        return not self.offload
+    def signature(self) -> Hashable:
+        """The teachers' epochs; or only the number of seats, where they take turns."""
+        bank = self.ams.bank
+        return min(len(bank), self.teachers_per_step) if self.teachers_per_step else tuple(bank.teachers)
+
+    def prepare(self, batch: Batch) -> None:
+        """Seat the teachers whose turn it is."""
+        self.ams.bank.seat_next_teachers()
 
     def edit_loss(self, result: Result) -> None:
         """Add the term, and each teacher's mean share of the weight as a metric."""
@@ -80,7 +90,7 @@ class AMSPart(Part, key="ams"):
         result.terms[self.key] = given.weight * self.ams.loss(
             given.inputs, given.logits, given.labels, heads=given.heads
         )
-        if self.reweight:
+        if self.reweight and not self.teachers_per_step:
             result.metrics["teacher_share"] = self._teacher_shares(given)
 
     def report(self) -> dict[str, Any]:

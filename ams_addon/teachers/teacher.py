@@ -13,7 +13,8 @@ from torch.nn.utils import parametrize
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.inputs import Inputs, call_model
 from ams_addon.contract.logits import Selector, at_least_float32, select_logits
-from ams_addon.modules import cast_matrix_weights, first_float_tensor, set_memory_format, tensors_of
+from ams_addon.isolation import set_mode
+from ams_addon.modules import cast_matrix_weights, copy_tensors, first_float_tensor, set_memory_format, tensors_of
 from ams_addon.teachers.copying import ModelFactory, frozen_copy
 from ams_addon.teachers.verifying import find_observer_hooks, verify_independent
 
@@ -53,15 +54,19 @@ class Teacher:
     def __init__(self, setup: TeacherSetup, leave_out: Iterable[object] = ()) -> None:
         self._setup = setup
         self._verified = False
+        self._weights_change = False
         self.module = frozen_copy(setup.student, setup.factory, leave_out)
         if setup.dtype is not None:
             cast_matrix_weights(self.module, setup.dtype)
         self.module.to(setup.storage_device)
+        self._pin_if_offloaded()
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """The teacher's logits, [batch, classes], in at least float32 and without gradient."""
         with torch.inference_mode(mode=False), torch.no_grad(), _outside_parametrize_cache():
             self._follow_student()
+            if self._weights_change:  # the model may cache what it derives from them
+                set_mode(self.module, training=False)
             if not self._verified:
                 self._verify(inputs)
             return self._logits(inputs, self._setup.runner)
@@ -76,14 +81,25 @@ class Teacher:
         finite_weights = all(parameter.isfinite().all() for parameter in self.module.parameters())
         return finite_weights and not any(buffer.isnan().any() for buffer in self.module.buffers())
 
+    def take_weights_of(self, other: "Teacher") -> None:
+        """Become `other`, a teacher of the same student, in place and without waiting for the device."""
+        copy_tensors(tensors_of(self.module), tensors_of(other.module), non_blocking=True)
+        self._weights_change = True
+
     def _follow_student(self) -> None:
         """The student may have been moved or cast since the snapshot."""
         student = first_float_tensor(self._setup.student)
-        own = next(iter(tensors_of(self.module)), student)
+        own = next(itertools.chain(self.module.parameters(), self.module.buffers()), student)
         if self._setup.dtype is None and own.is_floating_point() and own.dtype != student.dtype:
             self.module.to(student.dtype)
         if own.device != self._setup.storage_device:
             self.module.to(self._setup.storage_device)
+
+    def _pin_if_offloaded(self) -> None:
+        """A GPU reads pinned memory while the host goes on."""
+        if self._setup.offload and first_float_tensor(self._setup.student).is_cuda:
+            for tensor in tensors_of(self.module):
+                tensor.data = tensor.data.pin_memory()
 
     def _verify(self, inputs: Inputs) -> None:
         def run(batch: Inputs) -> Tensor:
@@ -101,6 +117,7 @@ class Teacher:
         if setup.observer_hooks is None:
             setup.observer_hooks = find_observer_hooks(self.module, lambda: run(inputs))
             self._drop_observer_hooks()
+        self._pin_if_offloaded()  # a change of layout has moved the weights
         self._verified = True
 
     def _drop_observer_hooks(self) -> None:
@@ -119,7 +136,7 @@ class Teacher:
 
     def _run_offloaded(self, inputs: Inputs, device: torch.device) -> Any:
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
-        weights = {name: tensor.to(device) for name, tensor in named}
+        weights = {name: tensor.to(device, non_blocking=True) for name, tensor in named}
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return torch.func.functional_call(self.module, weights, args, kwargs)

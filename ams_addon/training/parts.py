@@ -172,6 +172,10 @@ class Part:
             return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.init}
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters if hasattr(self, name)}
 
+    def passes(self) -> float:
+        """`traits.passes`, for a part whose options change that."""
+        return self.traits.passes
+
     def setup(self) -> None:
         """Once, when `self.step` is set."""
 

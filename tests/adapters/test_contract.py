@@ -38,6 +38,16 @@ def test_stages_continue_across_fits_and_snapshots_are_the_unperturbed_weights(n
     assert list(resumed.ams.bank.teachers) == [3, 6, 9]
 
 
+def test_teachers_take_turns(name, tmp_path):
+    host = build_host(name, tmp_path, {"interval": 1, "teachers_per_step": 1})
+    host.fit(3)
+    calls = []
+    for epoch, teacher in host.ams.bank.teachers.items():
+        teacher.register_forward_pre_hook(lambda *_, epoch=epoch: calls.append(epoch))
+    host.fit(3)
+    assert len(host.ams.teacher_logits) == 1 and len(set(calls)) > 1
+
+
 def first_update(name, folder, weight, monkeypatch):
     """With two teachers: the first gradient, and the last training pass before it."""
     host, seen = build_host(name, folder, {"weight": 0, "interval": 1}), {}

@@ -30,7 +30,8 @@ def training_seconds(runs: Iterable[PlannedRun]) -> float:
     for run in distinct.values():
         config = run.config
         passes: float = _PASSES_PER_ATTACK_STEP * config.objective.traits.attacks * config.attack.steps
-        passes += sum(kind.traits.passes for kind in (config.objective, *config.parts.values()))
+        passes += config.objective.traits.passes
+        passes += sum(kind(**(config.options(key) or {})).passes() for key, kind in config.parts.items())
         available = len(run.dataset.training_set())
         images = min(config.train_images or available, available)
         validated = len(run.dataset.test or ()) if config.select == "test" else min(available // 10, MAX_HELD_OUT)

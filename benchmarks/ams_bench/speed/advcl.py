@@ -21,10 +21,11 @@ _ATTACK_STEPS = 5
 
 def pretraining_step(workload: Workload) -> Iterator[Speedup]:
     """One comparison, on the paper's five cluster heads."""
-    labels = torch.stack([count - 1 - torch.arange(workload.batch_size) % count for count in _COUNTS], dim=1)
+    rows = torch.arange(workload.steps * workload.batch_size)
+    labels = torch.stack([count - 1 - rows % count for count in _COUNTS], dim=1)
     contenders = {
         "ours": our_step(workload, compose(f"cifar10-{AdvCL.key}"), pseudo_labels=labels),
-        "plain": _straightforward_step(workload, labels),
+        "plain": _straightforward_step(workload, labels[: workload.batch_size]),
     }
     timings = race("pre-training", contenders, workload)
     yield Speedup("AdvCL pre-training step", timings["ours"], "a straightforward float32 step", timings["plain"])

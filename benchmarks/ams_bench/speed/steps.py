@@ -1,11 +1,13 @@
 """Our training step: against the peers', with teachers, and for each method."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ams_adapters.datasets.classes import numbered
+from ams_addon.data.batch import Batch, BatchSource
 from ams_addon.methods import PGDAT, AMSPart
 from ams_addon.modules import set_memory_format
 from ams_addon.training import Pool
@@ -32,13 +34,15 @@ def our_step(workload: Workload, settings: Settings, teachers: int = 1, pseudo_l
         "optimizer": {"lr": 0.01},
         "schedule": {"kind": "constant"},
     }
-    inputs = TrainingInputs(Pool(*workload.data()), numbered(CLASSES), pseudo_labels=pseudo_labels)
+    inputs = TrainingInputs(Pool(*workload.data(workload.steps)), numbered(CLASSES), pseudo_labels=pseudo_labels)
     step = build_trainer(make_config(settings | timed_settings), inputs, workload.device)[0].step
     if step.acceleration.channels_last:  # as a trainer has it for the length of an epoch
         set_memory_format(step.model, torch.channels_last)
 
+    batches = _endless(step.context.batches, workload.device)
+
     def one_step() -> None:
-        step(next(step.context.batches.epoch(1, workload.device)))
+        step(next(batches))
 
     if any(part.traits.staged for part in step.parts):
         step.begin_epoch(_LAST_STAGE_END)
@@ -50,6 +54,11 @@ def our_step(workload: Workload, settings: Settings, teachers: int = 1, pseudo_l
     return workload.repeated(one_step)
 
 
+def _endless(batches: BatchSource, device: torch.device) -> Iterator[Batch]:
+    for epoch in itertools.count(1):
+        yield from batches.epoch(epoch, device)
+
+
 def against_peers(workload: Workload) -> Iterator[Speedup]:
     """A PGD-10 step against torchattacks and ART, and against our own with nine teachers."""
     rivals = {
@@ -57,7 +66,11 @@ def against_peers(workload: Workload) -> Iterator[Speedup]:
         "that loop, hand-tuned": peers.torchattacks_step(workload, tuned=True),
         "ART's AdversarialTrainer": peers.art_steps(peers.art_trainer(workload, trades=False), workload),
     }
-    ours = {"ours": our_step(workload, {}), "taught": our_step(workload, {AMSPart.key: {}}, teachers=9)}
+    ours = {
+        "ours": our_step(workload, {}),
+        "taught": our_step(workload, {AMSPart.key: {}}, teachers=9),
+        "in turn": our_step(workload, {AMSPart.key: {"teachers_per_step": 1}}, teachers=9),
+    }
     timings = race("step", ours | {name: work for name, work in rivals.items() if work}, workload)
     for name in rivals:
         note = "" if name in timings else peers.TORCHATTACKS_MISSING
@@ -66,6 +79,8 @@ def against_peers(workload: Workload) -> Iterator[Speedup]:
     whole_run = duration(timings["ours"].seconds * (1 + added) * _PAPERS_IMAGES_SEEN / workload.batch_size)
     note = f"AMS adds {added:+.1%} over the paper's schedule, whose steps would take {whole_run}"
     yield Speedup("PGD-10 step, nine teachers", timings["taught"], "our step without them", timings["ours"], note)
+    note = f"AMS adds {timings['in turn'].seconds / timings['ours'].seconds - 1:+.1%}"
+    yield Speedup("the same, one teacher a step", timings["in turn"], "our step without them", timings["ours"], note)
 
 
 def each_method(workload: Workload) -> Iterator[Speedup]:
