@@ -1,9 +1,10 @@
 """Keeps our work from disturbing the caller's: its modes, its random generators and its compiled code."""
 
+import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -51,15 +52,21 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def preserved_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo updates of running statistics. Back-propagate inside the block."""
-    buffers = list(model.buffers())
-    saved = [buffer.clone() for buffer in buffers]
+def preserved_values(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Lend those of `tensors` that can be written to, and undo any change. A pending backward pass stays valid."""
+    dense = (tensor.data for tensor in tensors if tensor.layout == torch.strided)
+    writable = [tensor for tensor in dense if 0 not in tensor.stride()]
+    saved = [tensor.clone() for tensor in writable]
     try:
-        yield
+        yield writable
     finally:
-        for buffer, value in zip(buffers, saved, strict=True):
-            buffer.data.copy_(value)
+        for tensor, value in zip(writable, saved, strict=True):
+            tensor.copy_(value)
+
+
+def preserved_buffers(model: nn.Module) -> AbstractContextManager[object]:
+    """Undo updates of running statistics. Back-propagate inside the block."""
+    return preserved_values(model.buffers())
 
 
 @contextmanager
@@ -79,9 +86,16 @@ def seed_everything(*key: int) -> None:
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        torch.cuda.manual_seed_all(seed)  # the model need not be on the current device
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def host_random_state() -> bytes:
+    """It changes whenever torch, NumPy or Python draws a number on the CPU."""
+    return pickle.dumps([torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()])
 
 
 @contextmanager
@@ -90,11 +104,14 @@ def forked_randomness(*key: int) -> Iterator[None]:
     numpy_state = np.random.get_state()
     python_state = random.getstate()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    mps_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:
-        with torch.random.fork_rng(devices=list(devices)):
+        with torch.random.fork_rng(devices=list(devices), device_type="cuda"):
             if key:
                 seed_everything(*key)
             yield
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+        if mps_state is not None:
+            torch.mps.set_rng_state(mps_state)

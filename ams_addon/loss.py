@@ -66,7 +66,8 @@ def rlc_kd_loss(
         check_option("temperature", temperature, Positive)
     student, teachers = _comparable_logits(student_logits, teacher_logits)
     batch, classes = student.shape
-    targets = label_distribution(labels.to(student.device), batch, classes, ignore_index=ignore_index, check=check)
+    labels = labels.to(student.device, non_blocking=student.is_cuda)
+    targets = label_distribution(labels, batch, classes, ignore_index=ignore_index, check=check)
     counted = targets.sum(1) > 0
 
     if len(teachers) == 0:

@@ -3,9 +3,11 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ams_addon.contract.errors import UserError
 
@@ -26,6 +28,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 def tensors_of(model: nn.Module) -> list[Tensor]:
     """The parameters, then the buffers."""
     return list(itertools.chain(model.parameters(), model.buffers()))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def first_float_tensor(model: nn.Module) -> Tensor:

@@ -18,6 +18,7 @@ from ams_addon.loss import rlc_kd_loss
 from ams_addon.modules import first_float_tensor
 from ams_addon.watching.matching import adversarial_batch, check_came_from
 from ams_addon.watching.passes import passes_behind
+from ams_addon.watching.values import ValueChecks
 from ams_addon.watching.watcher import RESUMED_WITHOUT_TEACHERS, PassWatcher, ResumeWatcher
 
 LONG_EPOCH_STEPS = 2000
@@ -88,6 +89,7 @@ class AMS:
         self.teacher_logits: Tensor | None = None  # of the latest step, for logging
         self._watch = watch
         self._has_seen_an_attack = False
+        self._values = ValueChecks(ignore_index)
         self._passes = PassWatcher(model if watch or (check and weight) else None, outputs=watch)
         self._resuming = ResumeWatcher(model if check and weight else None)
         if epochs is not None:
@@ -147,6 +149,7 @@ class AMS:
     def end_epoch(self) -> None:
         """Count an epoch. Every `interval` epochs, a snapshot of the model joins the teachers."""
         self._resuming.stop()
+        self._values.raise_if_labels_strayed()
         self.bank.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
@@ -231,7 +234,7 @@ class AMS:
             reweight=self.reweight,
             temperature=self.temperature,
             ignore_index=self.ignore_index,
-            check=self.check,
+            check=self.check and self._values.are_due(student, teachers, labels),
         )
 
     def _check_step(self, student: Tensor) -> None:

@@ -4,6 +4,8 @@ import tempfile
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests are tiny, and run in parallel
+if not os.environ.get("AMS_TEST_GPU"):  # most tests count on a CPU's exact bits; `./run test` then runs those for a GPU
+    os.environ.update(CUDA_VISIBLE_DEVICES="", AMS_DEVICE="cpu")
 os.environ["AMS_CACHE"] = tempfile.mkdtemp(prefix="ams-cache-")
 
 import numpy as np

@@ -32,6 +32,7 @@ _NORMS = {
     "NIFGSM SINIFGSM VMIFGSM VNIFGSM Jitter",
     "L2": "PGDL2 PGDRSL2",
 }
+_CALLS_CHECKED = 3
 _REPLAYABLE = ("PGD", "PGDL2", "TPGD", "FGSM", "FFGSM", "RFGSM", "BIM")  # the others may decide things on the host
 
 
@@ -79,6 +80,7 @@ class WrappedAttack:
         self._attacker: Attacker | None = None
         self._last_state = ""
         self._repeats = 0
+        self._calls = 0
         self._pixel_threat()  # refuses a radius in the wrong unit now
 
     @property
@@ -89,7 +91,9 @@ class WrappedAttack:
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         """The adversarial batch, shaped like `x`, without a graph."""
         attack = self.attack
-        if self._bounds is not None:
+        self._calls += 1
+        is_free = x.is_cpu or self._calls <= _CALLS_CHECKED  # later, looking at a value would make the host wait
+        if self._bounds is not None and is_free:
             threat = self._pixel_threat() or ThreatModel(eps=0, bounds=self._bounds)
             threat.check_inputs(attack.inverse_normalize(x) if self._normalises else x)
         if hasattr(attack, "set_device"):
@@ -117,7 +121,7 @@ class WrappedAttack:
         attack = self.attack
         assert self.model is not None
         if self._attacker is None or self._attacker.device != x.device:
-            self._attacker = Attacker(self.model, x)
+            self._attacker = Attacker.for_hardware(self.model, x)
         is_replayable = type(attack).__name__ in _REPLAYABLE and not attack.targeted and not self._normalises
         settings = tuple(value for value in vars(attack).values() if isinstance(value, int | float))
         return self._attacker(self._craft, x.contiguous(), y, settings if is_replayable else None)
@@ -143,7 +147,7 @@ class WrappedAttack:
 
     def _fresh_key(self, x: Tensor) -> tuple[int, ...]:
         """The generator is put back after each call, so a loop that draws nothing else would repeat one start."""
-        state = digest(torch.cuda.get_rng_state(x.device) if x.is_cuda else torch.get_rng_state())
+        state = digest(torch.get_rng_state() if x.is_cpu else torch.get_device_module(x.device).get_rng_state(x.device))
         self._repeats = self._repeats + 1 if state == self._last_state else 0
         self._last_state = state
         return (int(state, 16), self._repeats) if self._repeats else ()

@@ -222,6 +222,6 @@ class BoundAttack:
         if self._attacker is None or is_new:
             with eval_mode(self.model), forked_randomness():
                 replace(self.attack, steps=1, allow_short=True)(self.model, x[:2], y[:2])  # for its checks
-            self._attacker = Attacker(self.model, x)
+            self._attacker = Attacker.for_hardware(self.model, x)
         x_adv = self._attacker(partial(self.attack, check=False), x, y, self.attack)
         return x_adv.contiguous() if x.is_contiguous() else x_adv  # the host may call `.view` on it

@@ -27,7 +27,7 @@ def class_indices(labels: Any, classes: int = MAX_CLASSES, name: str = "The labe
             raise UserError(f"{name}: {labels.shape[1]} columns that are not one-hot. Soft labels do not work here.")
         labels = labels.float().argmax(1)
     values = labels.reshape(-1).float()
-    _refuse_strays(values[~((values >= 0) & (values < classes) & (values == values.round()))], classes, name)
+    _refuse_strays(values[~_are_classes(values, classes)], classes, name)
     return values.long()
 
 
@@ -37,18 +37,29 @@ def label_distribution(labels: Tensor, batch: int, classes: int, *, ignore_index
     Only `check` reads the labels' values, which makes the host wait for the device.
     """
     if labels.shape == (batch, classes):
-        if check and ((labels < 0).any() | ((labels.float().sum(1) - 1).abs() > _ROW_SUM_TOLERANCE).any()):
+        if check and are_strays(labels, classes, ignore_index).any():
             raise UserError("Labels shaped [batch, classes] must be one-hot or soft: non-negative rows that sum to 1.")
         return labels.float()
     if labels.shape not in ((batch,), (batch, 1)):
         raise UserError(f"Labels shaped {tuple(labels.shape)} do not fit {batch} samples of {classes} classes.")
-    indices = labels.reshape(batch, 1).float()
-    counted = indices != ignore_index
-    one_hot = (indices == torch.arange(classes, device=labels.device)) & counted
     if check:
-        strays = indices[counted & ~one_hot.any(1, keepdim=True)]
+        strays = labels.reshape(batch)[are_strays(labels, classes, ignore_index)]
         _refuse_strays(strays, classes, "The labels", cure=" To skip such samples, set ignore_index.")
-    return one_hot.float()
+    indices = labels.reshape(batch, 1).float()
+    return ((indices == torch.arange(classes, device=labels.device)) & (indices != ignore_index)).float()
+
+
+def are_strays(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """Which samples, [batch], have a label that `label_distribution` refuses. It reads no value."""
+    values = labels.float()
+    if values.shape[1:] == (classes,):
+        return (values < 0).any(1) | ((values.sum(1) - 1).abs() > _ROW_SUM_TOLERANCE)
+    values = values.reshape(-1)
+    return (values != ignore_index) & ~_are_classes(values, classes)
+
+
+def _are_classes(values: Tensor, classes: int) -> Tensor:
+    return (values >= 0) & (values < classes) & (values == values.round())
 
 
 def _refuse_strays(strays: Tensor, classes: int, name: str, cure: str = "") -> None:

@@ -69,6 +69,14 @@ def same_output(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
+@torch.no_grad()
+def mixes_samples(classifier: Classifier, x: Tensor) -> bool:
+    """Whether its answer for the first sample of `x` depends on the rest of the batch."""
+    sample = x[0]
+    beside_another = classifier(torch.stack([sample, sample / 2 + 0.1]))[0]
+    return not same_output(beside_another, classifier(torch.stack([sample, sample]))[0])
+
+
 def _rows_sum_to_one(scores: Tensor) -> bool:
     if scores.numel() == 0 or scores.ndim < 2 or scores.shape[-1] < 2:
         return False

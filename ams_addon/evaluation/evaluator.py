@@ -16,12 +16,13 @@ from ams_addon.attacks.pgd import input_gradient
 from ams_addon.attacks.threat import UNIT_BOUNDS
 from ams_addon.contract.inputs import as_floats
 from ams_addon.contract.labels import class_indices
-from ams_addon.contract.logits import Classifier
+from ams_addon.contract.logits import Classifier, predict_in_chunks
 from ams_addon.evaluation.chunks import ChunkOutcome, StoredChunk
 from ams_addon.evaluation.model import PreparedModel
 from ams_addon.evaluation.result import Evaluation, Example, fingerprints
 from ams_addon.isolation import autograd_enabled, forked_randomness
 from ams_addon.runtime import ranks
+from ams_addon.runtime.hardware import may_use_tf32
 
 OnProgress = Callable[[str, float, int], None]
 
@@ -201,12 +202,17 @@ class Evaluator:
         chunk.report_progress(0)
         started = time.perf_counter()
         x = chunk.x
-        with forked_randomness(chunk.seed):
-            x_adv = search(chunk).nan_to_num(0.0)
-        # A stray point is pulled back in and judged there: dropping it would flatter the model.
-        stray = ~self.threat.contains(x_adv, x)
-        x_adv[stray] = self.threat.projection(x)(x_adv)[stray]
+        x_adv = self._candidates(search, chunk)
         predicted = self.model.logits(x_adv).argmax(1)
+        if may_use_tf32(self.model.device):
+            # A search stops at a point that only its rounding misclassifies. Those images are searched again without.
+            as_searched = predict_in_chunks(self.model.exact, x_adv, self.model.batch_size).argmax(1)
+            misled = (predicted == chunk.y) & (as_searched != chunk.y)
+            if misled.any():
+                with self.model.as_in_verdicts():
+                    again = Chunk(x[misled], chunk.y[misled], chunk.seed, lambda share: None, chunk.findings)
+                    x_adv[misled] = self._candidates(search, again)
+                predicted = self.model.logits(x_adv).argmax(1)
         broken = (predicted != chunk.y) & self.threat.contains(x_adv, x)
 
         are_pictures = x.ndim == 4 and self.threat.bounds == UNIT_BOUNDS
@@ -214,3 +220,11 @@ class Evaluator:
         examples = [asdict(Example.of(x[i], x_adv[i], int(chunk.y[i]), int(predicted[i]))) for i in shown]
         audit = None if chunk.audit is None else asdict(chunk.audit)
         return ChunkOutcome(~broken.cpu(), time.perf_counter() - started, chunk.findings, examples, audit)
+
+    def _candidates(self, search: Search, chunk: Chunk) -> Tensor:
+        with forked_randomness(chunk.seed):
+            x_adv = search(chunk).nan_to_num(0.0)
+        # A stray point is pulled back in and judged there: dropping it would flatter the model.
+        stray = ~self.threat.contains(x_adv, chunk.x)
+        x_adv[stray] = self.threat.projection(chunk.x)(x_adv)[stray]
+        return x_adv

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +21,11 @@ from ams_addon.contract.logits import (
 from ams_addon.evaluation.folding import folded_copy
 from ams_addon.isolation import eval_mode
 from ams_addon.modules import first_float_tensor, set_memory_format, tensors_of, unwrap
-from ams_addon.runtime.acceleration import Acceleration
+from ams_addon.runtime.acceleration import STEPS_THAT_REPAY_A_GRAPH, Acceleration
 from ams_addon.runtime.batchnorm import skip_batchnorm_weight_gradients
 from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.graphs import GraphedModel
+from ams_addon.runtime.hardware import full_float32
 from ams_addon.storage.digest import state_digest
 from ams_addon.teachers.copying import frozen_copy
 
@@ -58,7 +58,8 @@ class PreparedModel:
         self._stack = ExitStack()
         self.device = torch.device(device or first_float_tensor(self._original).device)
         self._sample = as_floats(x[:_SAMPLES_CHECKED]).to(self.device)
-        at_32_pixels = 500 if self.device.type == "cuda" else 125
+        self._in_full_float32 = False
+        at_32_pixels = 125 if self.device.type == "cpu" else 500
         scaled = at_32_pixels * _CIFAR_VALUES // self._sample[0].numel()
         self.batch_size = batch_size or min(max(scaled, 16), 4 * at_32_pixels)
 
@@ -83,7 +84,7 @@ class PreparedModel:
 
     def logits(self, x: Tensor) -> Tensor:
         """The float32 output, [batch, classes], from which every verdict is taken. `x` may be bytes on any device."""
-        with _without_tf32():
+        with full_float32():
             return predict_in_chunks(lambda chunk: self._plain(as_floats(chunk)), x, self.batch_size, self.device)
 
     @cached_property
@@ -91,23 +92,44 @@ class PreparedModel:
         """Of its weights. Plain attributes may change what a model computes without changing this."""
         return state_digest(tensors_of(self._module))
 
-    @cached_property
+    @property
     def exact(self) -> Classifier:
-        """The same float32 function, arranged for quick input gradients."""
+        """The same float32 function, arranged for quick input gradients. A GPU may round it to TF32."""
+        return self._plain if self._in_full_float32 else self._quick
+
+    @property
+    def approximate(self) -> Classifier:
+        """Half precision, where the hardware gains from it. It may search; it never judges."""
+        return self._plain if self._in_full_float32 else self._half
+
+    @contextmanager
+    def as_in_verdicts(self) -> Iterator[None]:
+        """A block in which `exact` and `approximate` compute just as `logits` does."""
+        self._in_full_float32 = True
+        try:
+            with full_float32():
+                yield
+        finally:
+            self._in_full_float32 = False
+
+    @cached_property
+    def _quick(self) -> Classifier:
         if not self._is_copy:
             return self._plain
         copy = frozen_copy(self._folded)
         skip_batchnorm_weight_gradients(copy)
         if self._acceleration.channels_last:
             set_memory_format(copy, torch.channels_last)
-        return replace(self._acceleration, bf16=False).engine(copy)
+        return self._replayed(Engine(copy, channels_last=self._acceleration.channels_last))
 
     @cached_property
-    def approximate(self) -> Classifier:
-        """Half precision, where the hardware gains from it. It may search; it never judges."""
-        if not self._is_copy or not self._acceleration.bf16:
-            return self.exact
-        return self._stack.enter_context(self._acceleration.engine(self._folded).for_attack())
+    def _half(self) -> Classifier:
+        if not self._is_copy or self._acceleration.half is None:
+            return self._quick
+        return self._replayed(self._stack.enter_context(self._acceleration.engine(self._folded).for_attack()))
+
+    def _replayed(self, model: Classifier) -> Classifier:
+        return GraphedModel(model, self.device, self.batch_size) if self._acceleration.graph else model
 
     @cached_property
     def _folded(self) -> nn.Module:
@@ -115,7 +137,7 @@ class PreparedModel:
 
     @cached_property
     def _acceleration(self) -> Acceleration:
-        return Acceleration.for_hardware(self.device).checked(self._module, self._sample)
+        return Acceleration.for_hardware(self.device, STEPS_THAT_REPAY_A_GRAPH).checked(self._module, self._sample)
 
     def _check(self) -> int:
         try:
@@ -153,16 +175,3 @@ class _LogitsOnly(nn.Module):
         elif logits.ndim > 2 and logits.shape[2:].numel() == 1:  # a convolutional head's 1×1 map
             logits = logits.flatten(1)
         return with_two_classes(logits)
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    previous = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = False
-        yield
-    finally:
-        for backend, allowed in zip(backends, previous, strict=True):
-            backend.allow_tf32 = allowed

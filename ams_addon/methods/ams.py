@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ams_addon.contract.errors import UserError
@@ -62,7 +61,7 @@ class AMSPart(Part, key="ams"):
             max_teachers=self.max_teachers,
             teachers_per_step=self.teachers_per_step,
             offload=self.offload,
-            dtype=torch.bfloat16 if step.engine.bf16 else None,
+            dtype=step.engine.half,
             runner=step.engine.run,
         )
 

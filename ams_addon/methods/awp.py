@@ -38,6 +38,8 @@ class WeightPerturbation:
         with preserved_buffers(self.model), torch.enable_grad():
             gradients = list(torch.autograd.grad(loss(), self._weights, allow_unused=True, materialize_grads=True))
         with torch.no_grad():
+            for gradient in gradients:  # an overflow in fp16 would never come off the weights again
+                gradient.nan_to_num_(0.0, 0.0, 0.0)
             ranks.average_in_place(gradients)
             weight_norms = torch.stack(torch._foreach_norm(self._weights))
             gradient_norms = torch.stack(torch._foreach_norm(gradients))
@@ -71,7 +73,7 @@ class AWPPart(Part, key="awp"):
     start: FractionOfRun = 0.0
 
     order = Order.PERTURB_WEIGHTS
-    traits = Traits(needs_labels=False, passes=4)
+    traits = Traits(needs_labels=False, passes=4, communicates=True)
 
     @property
     def active(self) -> bool:
@@ -86,14 +88,11 @@ class AWPPart(Part, key="awp"):
         """Whether it is active."""
         return self.active
 
-    def capturable(self) -> bool:
-        """Under several ranks it communicates within the step."""
-        return ranks.world_size() == 1
-
     def before_forward(self, batch: Batch) -> None:
         """Perturb the weights."""
         if self.active:
-            self.perturbation.apply(lambda: self.step.objective.forward(batch).loss)
+            step = self.step
+            self.perturbation.apply(lambda: step.scaling.scaled(step.objective.forward(batch).loss))
 
     def commit(self, result: Result) -> None:
         """Take the perturbation off again."""

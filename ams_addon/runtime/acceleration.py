@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ams_addon.contract.options import check_fields
 from ams_addon.isolation import autograd_enabled, forked_randomness
 from ams_addon.modules import set_memory_format
 from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.hardware import half_precision, has_fast_bf16
 from ams_addon.teachers.copying import frozen_copy
 from ams_addon.teachers.verifying import verify_independent
 
@@ -23,13 +24,7 @@ logger = logging.getLogger("ams")
 STEPS_THAT_REPAY_COMPILING = 5000
 STEPS_THAT_REPAY_A_GRAPH = 50
 _SAMPLES_COMPARED = 4
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    """Whether `device` has bf16 instructions, without which that type is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+_IN_ORDER_OF_MENTION = ("bf16", "fp16", "channels_last", "compile", "graph")
 
 
 @dataclass(frozen=True)
@@ -40,32 +35,47 @@ class Acceleration:
         bf16: compute under bf16 autocast. Perturbations, losses and verdicts stay in float32.
         channels_last: use that layout for images and convolution weights.
         compile: run the model through `torch.compile`.
-        graph: replay the step as a CUDA graph.
+        graph: replay the step as a CUDA graph, once a replay has been seen to equal the eager step.
+        fp16: in place of bf16, for GPUs before Ampere. The loss and the attack's gradient are scaled.
     """
 
     bf16: bool = False
     channels_last: bool = False
     compile: bool = False
     graph: bool = False
+    fp16: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.bf16 and self.fp16:
+            raise UserError("Choose bf16 or fp16, not both.")
+
+    @property
+    def half(self) -> torch.dtype | None:
+        """The 16-bit type in use."""
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else None
 
     @classmethod
     def for_hardware(cls, device: torch.device, steps: int = 0) -> "Acceleration":
         """Decided from the device and the run's length, never from a timing, so that a seed fixes the result."""
         on_gpu = device.type == "cuda"
+        half = half_precision(device)
         return cls(
-            bf16=has_fast_bf16(device),
-            channels_last=device.type == "cpu" or has_fast_bf16(device),
+            bf16=half is torch.bfloat16,
+            fp16=half is torch.float16,
+            channels_last=device.type == "cpu" or half is not None,
             compile=on_gpu and steps >= STEPS_THAT_REPAY_COMPILING,
             graph=on_gpu and steps >= STEPS_THAT_REPAY_A_GRAPH,
         )
 
+    def continuing(self, earlier: "Acceleration", device: torch.device) -> "Acceleration":
+        """For a resumed run: the `earlier` choices, unless `device` lacks their precision. A graph changes no result."""
+        return self if earlier.bf16 and not has_fast_bf16(device) else replace(earlier, graph=self.graph)
+
     def engine(self, model: nn.Module, batch_size: int = 0) -> Engine:
         """An engine that runs `model` with these speed-ups. Only batches of `batch_size` are compiled."""
         compiled_batch = batch_size if self.compile else None
-        return Engine(model, bf16=self.bf16, channels_last=self.channels_last, compiled_batch=compiled_batch)
+        return Engine(model, half=self.half, channels_last=self.channels_last, compiled_batch=compiled_batch)
 
     @contextmanager
     def tuned_kernels(self) -> Iterator[None]:
@@ -80,7 +90,10 @@ class Acceleration:
 
     def checked(self, model: nn.Module, x: Tensor) -> "Acceleration":
         """Those of these speed-ups that work on a copy of `model` and the batch `x`. Each other one logs why not."""
-        wanted = [name for name in ("channels_last", "bf16", "compile") if getattr(self, name)]
+        if self.graph and not x.is_cuda:
+            logger.warning("Running without a CUDA graph: the model is on %s.", x.device)
+            return replace(self, graph=False).checked(model, x)
+        wanted = [name for name in ("channels_last", "bf16", "fp16", "compile") if getattr(self, name)]
         if not wanted:
             return self
         kept = Acceleration(graph=self.graph)
@@ -102,7 +115,7 @@ class Acceleration:
         return kept
 
     def __str__(self) -> str:
-        return ", ".join(field.name for field in fields(self) if getattr(self, field.name)) or "plain float32"
+        return ", ".join(name for name in _IN_ORDER_OF_MENTION if getattr(self, name)) or "plain float32"
 
     def _fault(self, model: nn.Module, x: Tensor, reference: Tensor) -> str | None:
         try:
@@ -127,7 +140,9 @@ class Acceleration:
             point = x.detach().clone().requires_grad_()
             with engine.for_attack() as attacked:
                 losses = _losses(attacked(point))
-                torch.autograd.grad(losses.sum(), point)
+                (gradient,) = torch.autograd.grad(losses.sum(), point)
+            if self.fp16 and not gradient.isfinite().all():
+                raise FloatingPointError("the input gradient overflows.")
             if any(parameter.requires_grad for parameter in copy.parameters()):
                 engine(x).sum().backward()
         return losses.detach()[:_SAMPLES_COMPARED]

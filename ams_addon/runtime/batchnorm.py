@@ -8,9 +8,12 @@ from torch.nn import functional as F
 
 
 def skip_batchnorm_weight_gradients(copy: nn.Module) -> None:
-    """Change each BatchNorm2d of `copy`, in place, to one whose eval-mode backward pass is a single product."""
+    """Change each BatchNorm2d of `copy`, in place, to one whose eval-mode backward pass is a single product.
+
+    Only a CPU gains. On a GPU the further launches would cost more than they save.
+    """
     for module in copy.modules():
-        if type(module) is nn.BatchNorm2d and module.affine and module.track_running_stats:
+        if type(module) is nn.BatchNorm2d and module.affine and module.track_running_stats and module.weight.is_cpu:
             module.__class__ = _InputGradientBatchNorm2d
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from ams_addon.contract.logits import Classifier, same_output
+from ams_addon.contract.logits import Classifier, mixes_samples
 from ams_addon.modules import tensors_of
 
 _CACHE_BYTES = 6 * 2**20
@@ -55,12 +55,9 @@ class _LargestActivation(TorchFunctionMode):
 @torch.no_grad()
 def images_per_chunk(run: Classifier, module: nn.Module, x: Tensor) -> float:
     """How many images keep an eval-mode pass in the processor's cache; infinite if samples affect each other."""
-    image = x[0]
-    with _LargestActivation() as largest:
-        beside_another = run(torch.stack([image, image / 2 + 0.1]))[0]
-    beside_itself = run(torch.stack([image, image]))[0]
-    if not same_output(beside_another, beside_itself):
-        return math.inf
+    with _LargestActivation() as largest:  # in a batch of two
+        if mixes_samples(run, x):
+            return math.inf
     weight_bytes = sum(tensor.nbytes for tensor in tensors_of(module))  # each chunk reads all the weights again
     chunk_bytes = min(max(_CACHE_BYTES, weight_bytes / 6), _LARGEST_CHUNK_BYTES)
     return max(2 * chunk_bytes / largest.nbytes, _FEWEST_IMAGES)

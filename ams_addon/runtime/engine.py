@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ams_addon.contract.inputs import call_model
-from ams_addon.contract.logits import WRAP_CURE, at_least_float32, select_logits
+from ams_addon.contract.logits import WRAP_CURE, at_least_float32, mixes_samples, select_logits
 from ams_addon.isolation import eval_mode, preserved_buffers, set_mode
 from ams_addon.modules import cast_matrix_weights, copy_tensors, set_memory_format, tensors_of
 from ams_addon.runtime.batchnorm import skip_batchnorm_weight_gradients
 from ams_addon.runtime.cpu import AvoidSlowBf16Kernels, images_per_chunk
 from ams_addon.runtime.layout import is_channels_last
+from ams_addon.runtime.scaling import with_scaled_gradient
 from ams_addon.teachers.copying import frozen_copy
 
 AttackMode = Literal["eval", "batch", "train"]
@@ -28,20 +29,26 @@ class Engine:
 
     Args:
         model: the live model.
-        bf16: compute under bf16 autocast.
+        half: compute under autocast to this type. Under fp16, scale the loss of any training pass.
         channels_last: give images that layout.
         compiled_batch: compile the passes on batches of this size.
     """
 
     def __init__(
-        self, model: nn.Module, *, bf16: bool = False, channels_last: bool = False, compiled_batch: int | None = None
+        self,
+        model: nn.Module,
+        *,
+        half: torch.dtype | None = None,
+        channels_last: bool = False,
+        compiled_batch: int | None = None,
     ) -> None:
         self.model = model
-        self.bf16 = bf16
+        self.half = half
         self.channels_last = channels_last
         self.compiled_batch = compiled_batch
         self._attack_copy: nn.Module | None = None
         self._chunk_sizes: dict[tuple[type, torch.Size], float] = {}
+        self._mixes_samples: bool | None = None  # in eval mode
 
     def __call__(self, x: Tensor, *more: Any) -> Tensor:
         """The live model's logits, [batch, classes]."""
@@ -59,30 +66,38 @@ class Engine:
         """The model at its current weights, as a function from inputs to logits.
 
         When accelerated this is a copy whose weights are cast once, not on each of the attack's passes, and for which
-        the compiler builds no weight gradients.
+        the compiler builds no weight gradients. Under fp16 its input gradient does not underflow.
 
         Args:
             mode: BatchNorm uses its running statistics ("eval"), the batch's ("batch"), or the batch's while also
                 updating the running ones ("train").
         """
         if mode == "train":
-            yield self
+            yield partial(self._run_attacked, self.model)
         elif self._gains_from_a_copy():
-            yield partial(self.run, self._refreshed_copy(mode))
+            yield partial(self._run_attacked, self._refreshed_copy(mode))
         else:
             with eval_mode(self.model) if mode == "eval" else preserved_buffers(self.model):
                 yield self
 
+    def _run_attacked(self, module: nn.Module, x: Tensor, *more: Any) -> Tensor:
+        run = partial(self.run, module)
+        if self.half is not torch.float16:
+            return run(x, *more)
+        if not module.training and self._mixes_samples is None:
+            self._mixes_samples = mixes_samples(lambda few: run(few, *more), x)
+        return with_scaled_gradient(run, x, *more, per_sample=not (module.training or self._mixes_samples))
+
     def _gains_from_a_copy(self) -> bool:
         needs_layout = self.channels_last and not is_channels_last(self.model)
-        return self.bf16 or self.compiled_batch is not None or needs_layout
+        return self.half is not None or self.compiled_batch is not None or needs_layout
 
     def _refreshed_copy(self, mode: AttackMode) -> nn.Module:
         if self._attack_copy is None:
             self._attack_copy = frozen_copy(self.model)
             skip_batchnorm_weight_gradients(self._attack_copy)
-            if self.bf16:
-                cast_matrix_weights(self._attack_copy, torch.bfloat16)
+            if self.half is not None:
+                cast_matrix_weights(self._attack_copy, self.half)
             if self.channels_last:
                 set_memory_format(self._attack_copy, torch.channels_last)
         copy = self._attack_copy
@@ -95,7 +110,7 @@ class Engine:
 
     def _chunk_size(self, module: nn.Module, x: Tensor, more: tuple[Any, ...]) -> float:
         """On a CPU, an eval-mode pass is faster in chunks that fit the cache."""
-        accelerated = self.bf16 or self.channels_last
+        accelerated = self.half is not None or self.channels_last
         if not (x.is_cpu and accelerated) or module.training or len(x) <= 2:
             return math.inf
         key = (type(module), x.shape[1:])
@@ -108,9 +123,9 @@ class Engine:
             x = x.contiguous(memory_format=torch.channels_last)
         compiled = len(x) == self.compiled_batch
         with ExitStack() as stack:
-            if self.bf16:  # a cached cast would outlive AWP's change of the weights
-                stack.enter_context(torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False))
-            if self.bf16 and x.is_cpu and not compiled and torch.is_grad_enabled():
+            if self.half is not None:  # a cached cast would outlive AWP's change of the weights
+                stack.enter_context(torch.autocast(x.device.type, self.half, cache_enabled=False))
+            if self.half is torch.bfloat16 and x.is_cpu and not compiled and torch.is_grad_enabled():
                 stack.enter_context(AvoidSlowBf16Kernels())
             call = _compiled_call() if compiled else call_model
             output = call(module, (x, *more))

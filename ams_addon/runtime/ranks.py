@@ -19,6 +19,11 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def can_be_captured() -> bool:
+    """Whether a CUDA graph may hold the collectives on tensors. Only NCCL's run without the host."""
+    return world_size() == 1 or "nccl" in dist.get_backend()
+
+
 def total(tensor: Tensor) -> Tensor:
     """The sum of `tensor` over the ranks."""
     if world_size() > 1:

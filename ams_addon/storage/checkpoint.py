@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ams_addon.contract.errors import UserError
+from ams_addon.modules import tensors_in
 from ams_addon.storage.digest import state_digest
 from ams_addon.storage.files import check_version, load_tensors, remove_partial_files, save_tensors
 
@@ -44,6 +45,15 @@ class Checkpoint:
         for name in self._files.keys() - files.keys():
             (self._frozen / self._files[name]).unlink(missing_ok=True)
         self._files = files
+
+    def on_the_host(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `state` on the CPU, for another thread to `save`. What is on disk already is only named."""
+
+        def unwritten(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: None if name in self._files else value for name, value in values.items()}
+
+        state = _replace_write_once(state, unwritten)
+        return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors_in(state)})
 
     def load(self) -> dict[str, Any] | None:
         """The saved state, or None if there is none. A damaged or foreign file is refused."""

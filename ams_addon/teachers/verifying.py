@@ -1,8 +1,7 @@
 """Checks that a frozen copy really is one: a fixed function of its input that owes nothing to the student."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.logits import same_output
-from ams_addon.isolation import forked_randomness
+from ams_addon.isolation import forked_randomness, preserved_values
 from ams_addon.modules import tensors_of
 from ams_addon.teachers.copying import FACTORY_CURE
 
@@ -27,11 +26,11 @@ def verify_independent(run: Callable[[Any], Tensor], student: nn.Module, inputs:
 
     scratch = fresh_inputs()
     with forked_randomness():
-        with _restored_afterwards(student) as tensors:
+        with preserved_values(tensors_of(student)) as tensors:
             for tensor in filter(Tensor.is_floating_point, tensors):
                 tensor.fill_(torch.nan)
             without_student = run(scratch)
-        with _restored_afterwards(student):
+        with preserved_values(tensors_of(student)):
             first = run(fresh_inputs())
             second = run(fresh_inputs())
 
@@ -69,16 +68,3 @@ def find_observer_hooks(teacher: nn.Module, run: Callable[[], Tensor]) -> set[in
             stacklevel=2,
         )
     return observers
-
-
-@contextmanager
-def _restored_afterwards(student: nn.Module) -> Iterator[list[Tensor]]:
-    """Lends the student's writable tensors. Going through `.data` keeps a pending backward pass valid."""
-    dense = (tensor.data for tensor in tensors_of(student) if tensor.layout == torch.strided)
-    tensors = [tensor for tensor in dense if 0 not in tensor.stride()]
-    saved = [tensor.clone() for tensor in tensors]
-    try:
-        yield tensors
-    finally:
-        for tensor, value in zip(tensors, saved, strict=True):
-            tensor.copy_(value)

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.contract.options import check_fields
 from ams_addon.data.batch import Batch, BatchSource
+from ams_addon.runtime import ranks
 from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.scaling import LossScaling
 
 
 class Order(IntEnum):
@@ -43,6 +45,7 @@ class Traits:
         passes: its cost beyond the attack, in forward passes of the batch. A training pass is three.
         staged: it acts only once a stage of the run has ended.
         observes_only: it leaves training as it would be without it.
+        communicates: under several ranks, its replayed hooks call collectives.
         trains_new_head: for an objective, it starts from a fresh last layer.
         needs_pseudo_labels: for an objective, it takes `pseudo_labels`, which the run must supply.
     """
@@ -54,6 +57,7 @@ class Traits:
     passes: float = 0
     staged: bool = False
     observes_only: bool = False
+    communicates: bool = False
     trains_new_head: bool = False
     needs_pseudo_labels: bool = False
 
@@ -103,6 +107,7 @@ class StepContext:
     Args:
         model: the live model.
         engine: runs it, or a copy of it, with the run's acceleration.
+        scaling: under fp16, a part that takes the weights' gradients itself passes its loss through this.
         objective: the base method.
         batches: the run's data.
         batch_size: this rank's share of a full batch.
@@ -115,6 +120,7 @@ class StepContext:
 
     model: nn.Module
     engine: Engine
+    scaling: LossScaling
     objective: "Objective"
     batches: BatchSource
     batch_size: int
@@ -138,7 +144,7 @@ class Part:
     """A modification of the training step. Override the hooks you need; they are listed in the order they run.
 
     The four hooks from `before_attack` to `edit_loss` may be replayed as a CUDA graph, where Python does not run: they
-    must keep shapes fixed, read no tensor's value, and change state only in place.
+    must keep shapes fixed, read no tensor's value, and change state only in place, in the part's own tensors or the model's.
 
     A `key` enters the class in `Part.registry`, the one table of methods. Recipes then offer it under that key, with
     its constructor's options, whose ranges and choices are checked from their annotations.
@@ -188,7 +194,7 @@ class Part:
 
     def capturable(self) -> bool:
         """False keeps the step out of a CUDA graph."""
-        return True
+        return not self.traits.communicates or ranks.can_be_captured()
 
     def prepare(self, batch: Batch) -> None:
         """Eager work before the step, such as sampling. Put tensors into `batch.extras`."""

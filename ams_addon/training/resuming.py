@@ -58,7 +58,7 @@ class StartingWeights:
         """From the model as it is now."""
         state = model.state_dict()
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor) and value.numel() > 1}
-        spreads = {name: (tensor.numel(), tensor.double().std().item()) for name, tensor in tensors.items()}
+        spreads = {name: (tensor.numel(), tensor.cpu().double().std().item()) for name, tensor in tensors.items()}
         return cls(state_digest(state), spreads)
 
     def note_under_way(self, model: nn.Module) -> None:

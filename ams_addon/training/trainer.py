@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from ams_addon.attacks.attacker import Attacker
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.inputs import as_floats
 from ams_addon.contract.options import Count, Natural, checked
@@ -23,11 +24,12 @@ from ams_addon.runtime import ranks
 from ams_addon.runtime.acceleration import Acceleration
 from ams_addon.storage.checkpoint import WRITE_ONCE, Checkpoint, copy_of
 from ams_addon.storage.provenance import Provenance
+from ams_addon.storage.saver import Saver
 from ams_addon.training.checks.collapse import Collapse, CollapseCheck
 from ams_addon.training.checks.guards import Guard, check_samples, count_classes
 from ams_addon.training.checks.validation import Validation
 from ams_addon.training.log import EpochTotals, LogLine
-from ams_addon.training.optimising.schedule import Schedule, ScheduleUnit, build_rates
+from ams_addon.training.optimising.schedule import Schedule, ScheduleUnit, build_rates, for_this_hardware
 from ams_addon.training.parts import Objective, Part
 from ams_addon.training.resuming import StartingWeights, provenance_of
 from ams_addon.training.step import Step, ordered_parts
@@ -106,12 +108,11 @@ class Trainer:
             self._provenance = provenance_of(model, all_parts, self._rates, source, self._validation, **plain)
             self._start = StartingWeights.of(model)
         saved = self._saved_state(model)
+        acceleration = acceleration or Acceleration.for_hardware(device, epochs * len(source))
         if saved and saved["device"] == device.type:
-            acceleration = Acceleration(**saved["acceleration"])
-        elif acceleration is None:
-            acceleration = Acceleration.for_hardware(device, epochs * len(source))
+            acceleration = acceleration.continuing(Acceleration(**saved["acceleration"]), device)
 
-        with forked_randomness(seed):
+        with forked_randomness(seed), acceleration.tuned_kernels():  # cuDNN keeps its first choice for a shape
             first = next(iter(source.epoch(1, device)))
             self._guard = self._check_data(model, objective, first)
             self.step = Step(
@@ -127,9 +128,7 @@ class Trainer:
             )
             objective.check_model(first)
         self._collapse_check = CollapseCheck(len(first.x))
-        evaluated = self.step.evaluated_model()
-        own_engine = self.step.acceleration.engine(evaluated, len(first.x))
-        self._validation_engine = self.step.context.engine if evaluated is model else own_engine
+        self._validation_attacker = Attacker(self.step.evaluated_model(), self.step.acceleration, len(first.x))
         if saved:
             self.load_state_dict(saved)
 
@@ -137,8 +136,15 @@ class Trainer:
         self,
         on_step: Callable[[], None] = lambda: None,
         on_epoch: Callable[[LogLine], None] = lambda line: None,
+        *,
+        save_in_background: bool = False,
     ) -> list[LogLine]:
-        """Train the remaining epochs and return the log. `on_epoch` gets each line once its checkpoint is safe.
+        """Train the remaining epochs and return the log.
+
+        Args:
+            on_step: called after each step.
+            on_epoch: gets each line once its checkpoint is safe.
+            save_in_background: train on while the checkpoint is written. `on_epoch` then comes a few steps late.
 
         Raises:
             Stopped: after SIGINT or SIGTERM.
@@ -146,22 +152,26 @@ class Trainer:
         """
         if self._start is not None:
             self._start.note_under_way(self.step.model)
-        if self._checkpoint and ranks.rank() == 0:
-            self._checkpoint.remove_leftovers()
+        saver = Saver(self._checkpoint if ranks.rank() == 0 else None, in_background=save_in_background)
+
+        def after_step() -> None:
+            saver.report_if_done()
+            on_step()
+
         with (
             self._guard.catching_signals(),
             self._rates.applied(),
             self.step.acceleration.tuned_kernels(),
             forked_randomness(),
+            saver,
         ):
             for epoch in range(len(self.history) + 1, self.epochs + 1):
-                line = self._sound_epoch(epoch, on_step)
+                line = self._sound_epoch(epoch, after_step)
+                saver.wait()
                 self._rates.after_epoch(line)
                 self._keep_if_best(line)
                 self.history.append(line)
-                if self._checkpoint and ranks.rank() == 0:
-                    self._checkpoint.save(self.state_dict())
-                on_epoch(line)
+                saver.save(self.state_dict, then=partial(on_epoch, line))
         return self.history
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,6 +185,7 @@ class Trainer:
             "acceleration": asdict(step.acceleration),
             "model": step.model.state_dict(),
             "optimizer": step.optimizer.state_dict(),
+            "loss_scaling": step.context.scaling.state_dict(),
             "scheduler": self._rates.state_dict(),
             "parts": {part.key: part.state_dict() for part in step.parts},
             "best_epoch": self.best_epoch,
@@ -191,7 +202,10 @@ class Trainer:
         self.best_state = state[WRITE_ONCE].get(f"best-{self.best_epoch}", {})
         step.model.load_state_dict(state["model"])
         with self._rates.applied():
-            step.optimizer.load_state_dict(state["optimizer"])
+            step.optimizer.load_state_dict(for_this_hardware(state["optimizer"], step.optimizer))
+        step.context.scaling.load_state_dict(state.get("loss_scaling", {}))
+        if step.graphed:  # the parts are about to get new tensors
+            step.graphed.forget()
         self._rates.load_state_dict(state.get("scheduler", {}))
         step.context.epoch = len(self.history)
         with step.weights_laid_out():  # the parts' copies of the model get the layout that they had
@@ -283,7 +297,7 @@ class Trainer:
         if self._validation is None or not due:
             return line
         seed_everything(0, ranks.rank())  # every epoch meets the same random starts
-        return cast(LogLine, line | self._validation.run(self._validation_engine, self.step.context.batch_size))
+        return cast(LogLine, line | self._validation.run(self._validation_attacker, self.step.context.batch_size))
 
     def _keep_if_best(self, line: LogLine) -> None:
         if self._validation is None or "val_pgd20" not in line:

@@ -26,15 +26,20 @@ class Fault:
 
 def describe() -> Iterator[tuple[str, str]]:
     """Each package's version and each device's acceleration, by name."""
+    yield "system", platform.platform()
     yield "python", platform.python_version()
     for name in (*_PACKAGES, *_PACKAGES_OF_EXTRAS):
         yield name, str(_version(name) or "not installed")
     yield "cpu", f"{torch.get_num_threads()} threads; training uses {Acceleration.for_hardware(torch.device('cpu'))}"
+    if torch.cuda.is_available():
+        yield "cuda", f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
         card = torch.cuda.get_device_properties(index)
         long_run = Acceleration.for_hardware(device, steps=10**6)
         yield str(device), f"{card.name}, {card.total_memory / 2**30:.0f} GiB; a long run uses {long_run}"
+    if torch.backends.mps.is_available():
+        yield "mps", f"Apple's GPU; training uses {Acceleration.for_hardware(torch.device('mps'))}"
 
 
 def faults() -> Iterator[Fault]:

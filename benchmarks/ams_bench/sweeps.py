@@ -13,6 +13,7 @@ from typing import Any
 from ams_adapters.datasets import Dataset
 from ams_addon.contract.errors import UserError, unknown
 from ams_addon.storage.digest import digest
+from ams_bench.clusters import CLUSTERS, submit
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.evaluating.targets import evaluate_run
 from ams_bench.output.errors import is_mendable, one_line
@@ -24,7 +25,6 @@ from ams_bench.training.configuring import checked_settings, configure
 from ams_bench.training.job import train
 
 MAX_CELLS = 10_000
-_CLUSTERS = ("slurm", "local")
 
 
 @dataclass
@@ -84,26 +84,12 @@ def check_data(jobs: Sequence[SweepJob]) -> dict[DataSource, Dataset]:
 
 def run_jobs(jobs: Sequence[SweepJob], out: Path, cluster: str | None, resources: Sequence[str]) -> dict[str, str]:
     """The failures, by cell. `cluster` is submitit's: "slurm", or "local" for subprocesses."""
-    if cluster not in (None, *_CLUSTERS):
-        raise unknown("cluster", cluster, _CLUSTERS)
+    if cluster not in (None, *CLUSTERS):
+        raise unknown("cluster", cluster, CLUSTERS)
+    requested: Settings = reduce(merge, map(parse_assignment, resources), {})
     loaded = check_data(jobs)
-    outcomes = [job(loaded) for job in jobs] if cluster is None else _submit(jobs, out / "jobs", cluster, resources)
+    outcomes = [job(loaded) for job in jobs] if cluster is None else submit(jobs, out / "jobs", cluster, requested)
     return {job.folder.name: reason for job, reason in zip(jobs, outcomes, strict=True) if reason}
-
-
-def _submit(jobs: Sequence[SweepJob], logs: Path, cluster: str, resources: Sequence[str]) -> list[str | None]:
-    import submitit
-
-    defaults: Settings = {"timeout_min": 24 * 60, "gpus_per_node": int(cluster == "slurm")}
-    try:
-        executor = submitit.AutoExecutor(logs, cluster=cluster)
-        executor.update_parameters(**reduce(merge, map(parse_assignment, resources), defaults))
-    except (RuntimeError, NameError) as error:
-        raise UserError(f"Cannot submit to {cluster}: {error}") from error
-    submitted = executor.submit_array(list(jobs))
-    say(f"Submitted {len(submitted)} job(s). Their logs are in {logs}.")
-    crashes = [job.exception() for job in submitted]
-    return [one_line(crash) if crash else job.result() for job, crash in zip(submitted, crashes, strict=True)]
 
 
 def _axis(grid: str) -> list[str]:

@@ -6,6 +6,7 @@ from ams_addon.attacks import PGD
 from ams_addon.methods import TRADES, AMSPart
 from ams_addon.runtime import cpu
 from ams_addon.training import Acceleration
+from pretend import PretendGPU
 from support import Net, digits, make_step
 
 X, Y = digits(16)
@@ -73,7 +74,7 @@ def test_a_new_teacher_causes_no_new_compilation(monkeypatch):
 
 def test_only_long_runs_pay_for_compilation():
     assert not Acceleration.for_hardware(torch.device("cpu"), steps=10**6).compile
-    if torch.cuda.is_available():
+    with PretendGPU():
         short, long = (Acceleration.for_hardware(torch.device("cuda"), steps) for steps in (500, 10**5))
         assert (short.graph, short.compile, long.graph, long.compile) == (True, False, True, True)
 

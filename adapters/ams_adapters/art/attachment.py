@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-import torch
 from art.utils import check_and_transform_label_format
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
@@ -19,7 +18,7 @@ from ams_addon import AMS
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.options import Count, NonNegative, checked
 from ams_addon.plugin import default_interval
-from ams_addon.runtime.acceleration import has_fast_bf16
+from ams_addon.runtime.hardware import half_precision
 
 ARTTrainer = TypeVar("ARTTrainer")
 
@@ -77,7 +76,7 @@ class _Attachment:
         defaults: dict[str, Any] = {"probabilities": isinstance(self._classifier.loss, nn.BCELoss)}
         if self._fast:
             defaults["runner"] = self._fast.run_teacher
-            defaults["dtype"] = torch.bfloat16 if has_fast_bf16(self._classifier.device) else None
+            defaults["dtype"] = half_precision(self._classifier.device)
         self.ams = AMS(self._classifier.model, weight, 1 if self._interval_unknown else interval, **defaults | options)
         self.ams.remove_hooks()  # the tap looks on instead, and only during a step
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from art.attacks.evasion import ProjectedGradientDescent, ProjectedGradientDescentPyTorch
 from art.preprocessing.standardisation_mean_std import StandardisationMeanStdPyTorch
+from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from art.utils import check_and_transform_label_format
 from torch import Tensor, nn
 
@@ -34,15 +36,19 @@ class FastPath:
         self._planned_steps = 0
         self._attacker: Attacker | None = None
         self._engines: dict[nn.Module, Engine] = {}
+        self._standardisation: dict[Any, tuple[Tensor, Tensor]] = {}
         self._announced: set[str] = set()
 
     def run(self, model: nn.Module, x: Tensor) -> Tensor:
         """A training pass of the classifier's model, or of AWP's proxy."""
-        return self._engine(model, x)(x)
+        if model not in self._engines:
+            acceleration = replace(self._attacker_for(x).acceleration, fp16=False)  # ART's loop does not scale its loss
+            self._engines[model] = acceleration.engine(model, len(x))
+        return self._engines[model](x)
 
     def run_teacher(self, teacher: nn.Module, x: Tensor) -> Tensor:
         """A teacher's pass."""
-        return self._engine(self._model, x).run(teacher, x)
+        return self._attacker_for(x).engine.run(teacher, x)
 
     @contextmanager
     def replacing_attacks(self, planned_steps: int) -> Iterator[None]:
@@ -55,13 +61,10 @@ class FastPath:
                 stack.enter_context(patched(attack, "generate", partial(self._generate, attack, attack.generate)))
             yield
 
-    def _engine(self, model: nn.Module, x: Tensor) -> Engine:
+    def _attacker_for(self, x: Tensor) -> Attacker:
         if self._attacker is None:
-            self._attacker = Attacker(self._model, x, self._planned_steps)
-            self._engines[self._model] = self._attacker.engine
-        if model not in self._engines:
-            self._engines[model] = self._attacker.acceleration.engine(model, len(x))
-        return self._engines[model]
+            self._attacker = Attacker.for_hardware(self._model, x, self._planned_steps)
+        return self._attacker
 
     def _generate(
         self, attack: Any, stock: Callable[..., np.ndarray], x: np.ndarray, y: Any = None, **more: Any
@@ -76,16 +79,27 @@ class FastPath:
         one_hot = check_and_transform_label_format(y, nb_classes=classifier.nb_classes)
         inputs = torch.from_numpy(x.astype(np.float32)).to(classifier.device)
         labels = torch.from_numpy(classifier.reduce_labels(one_hot)).to(classifier.device)
-        if self._attacker is None:
-            self._engine(self._model, self._preprocess(inputs))
-        assert self._attacker is not None
-        return self._attacker(partial(self._craft, pgd), inputs, labels, pgd).contiguous().cpu().numpy()
+        attacker = self._attacker or self._attacker_for(self._preprocess(inputs))
+        signature = (pgd, *self._standardisers())
+        return attacker(partial(self._craft, pgd), inputs, labels, signature).contiguous().cpu().numpy()
 
     def _craft(self, pgd: PGD, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
         return pgd.maximise(lambda point: self._classifier.loss(model(self._preprocess(point)), y), x, check=False)
 
     def _preprocess(self, x: Tensor) -> Tensor:
-        return self._classifier._apply_preprocessing(x, None, fit=False, no_grad=False)[0]
+        """As ART does, but that copies the mean and the deviation to the device each time, which rules out a graph."""
+        for operation in self._standardisers():
+            if operation not in self._standardisation:
+                constants = broadcastable_mean_std(x, operation.mean, operation.std)
+                mean, std = (torch.tensor(each, dtype=torch.float32, device=x.device) for each in constants)
+                self._standardisation[operation] = (mean, std)
+            mean, std = self._standardisation[operation]
+            x = (x - mean) / std
+        return x
+
+    def _standardisers(self) -> list[Any]:
+        """Where our attack runs, they are all the preprocessing that there is."""
+        return [operation for operation in self._classifier.preprocessing_operations if operation.apply_predict]
 
     def _announce(self, reason: str) -> None:
         if reason not in self._announced:

@@ -8,7 +8,7 @@ from ams_addon.contract.errors import UserError
 with needs_extra("all"):
     from ams_adapters.datasets.dataset import Dataset, Layout, PixelRange, Reading
     from ams_adapters.datasets.folders import load_folders
-    from ams_adapters.datasets.generated import load_generated
+    from ams_adapters.datasets.generated.loading import load_generated
     from ams_adapters.datasets.npz import load_npz
     from ams_adapters.datasets.published import download, find_published
 

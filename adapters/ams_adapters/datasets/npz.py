@@ -1,12 +1,16 @@
 """An `.npz` data set: which arrays are what, and which classes their labels stand for."""
 
 import logging
+import math
+import os
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -18,10 +22,8 @@ from ams_addon.contract.labels import class_indices
 
 logger = logging.getLogger("ams")
 
-
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip file's member: the lengths of its name and of its extra field
 _KINDS = {"x": "x|images?|imgs?|data|features|inputs?", "y": "y|labels?|targets?"}
-
-
 _CLASS_NAME_KEYS = ("classes", "class_names", "classnames", "label_names", "target_names")
 
 
@@ -60,11 +62,7 @@ def holds_signals(path: Path) -> bool:
         for (kind, _), key in _keys_by_role(path, members).items():
             if kind == "x":
                 with archive.open(members[key]) as file:
-                    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-                    read_header = (
-                        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-                    )
-                    shape, _, dtype = read_header(file)
+                    shape, _, dtype = _read_header(file)
                 return are_signals(shape, dtype)
     return False
 
@@ -80,6 +78,30 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             raise UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
 
 
+def map_member(path: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """An uncompressed array of the archive at `path`, mapped where it lies. NumPy would read it into memory."""
+    member = archive.getinfo(name)
+    try:
+        with path.open("rb") as file:
+            file.seek(member.header_offset)
+            name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            start = file.seek(name_length + extra_length, os.SEEK_CUR)
+            shape, is_fortran, dtype = _read_header(file)
+            offset = file.tell()
+        if dtype.hasobject or offset - start + math.prod(shape) * dtype.itemsize > member.file_size:
+            raise ValueError(f"{name} is not a whole array of numbers")
+        return np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C")
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
+
+
+def verify_checksums(archive: zipfile.ZipFile) -> None:
+    """Read the whole archive, inside `readable_archive`. Mapping it would not notice damage."""
+    damaged = archive.testzip()
+    if damaged is not None:
+        raise UserError(f"{archive.filename} is damaged: the checksum of {damaged} does not match.")
+
+
 @contextmanager
 def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     """The open archive, in a block where any damage to it becomes a message."""
@@ -88,6 +110,11 @@ def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is cut off, or is not an .npz file (a saved web page?): {error}") from error
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
 
 
 def _keys_by_role(path: Path, arrays: Iterable[str]) -> dict[tuple[str, str], str]:

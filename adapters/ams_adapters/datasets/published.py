@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from ams_adapters.cache import cache_folder, cache_path
 from ams_adapters.datasets.arrays import make_pool
@@ -54,20 +55,26 @@ def download(name: str, reading: Reading) -> Dataset:
         raise unknown("data set", name, [*_LAYOUTS, "digits"])
     root = cache_folder("data", name)
     if not is_downloaded(name):
-        previous_timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
-        try:
-            _LAYOUTS[name].download(root)
-        except (OSError, RuntimeError) as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise OSError(f"Could not download {name} ({reason}). Pass a local copy with --data.") from error
-        finally:
-            socket.setdefaulttimeout(previous_timeout)
-        (root / "complete").touch()
+        with FileLock(root / "lock"):  # other ranks and jobs wait, and then find it there
+            if not is_downloaded(name):
+                _download_into(root, name)
     dataset = find_published(root, name, reading)
     if dataset is None:
         raise UserError(f"{root} has lost its files. Delete it, or pass a local copy with --data.")
     return dataset
+
+
+def _download_into(root: Path, name: str) -> None:
+    previous_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
+    try:
+        _LAYOUTS[name].download(root)
+    except (OSError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise OSError(f"Could not download {name} ({reason}). Pass a local copy with --data.") from error
+    finally:
+        socket.setdefaulttimeout(previous_timeout)
+    (root / "complete").touch()
 
 
 def _torchvision() -> Any:

@@ -8,10 +8,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from filelock import FileLock
 from torch import Tensor, nn
 
+from ams_adapters.cache import cache_folder
 from ams_adapters.extras import MissingExtraError, needs_extra
 from ams_addon.contract.errors import UserError, unknown
+from ams_addon.storage.digest import digest
 
 OVERWRITTEN_CURE = "pip install --force-reinstall --no-deps robustbench==1.1.1"
 
@@ -67,8 +70,9 @@ def load_zoo_model(name: str, dataset: str = "cifar10", norm: str = "Linf", fold
     names = zoo[dataset, norm]
     if name not in names:
         raise unknown(f"{dataset} {norm} zoo model", name, names)
+    path = Path(folder, dataset, norm, f"{name}.pt")
     try:
-        return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
+        with FileLock(cache_folder("locks") / digest(str(path.resolve()))):  # another rank may be downloading it
+            return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
-        path = Path(folder, dataset, norm, f"{name}.pt")
         raise UserError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error

@@ -15,6 +15,7 @@ from ams_addon.contract.inputs import unpack_item
 from ams_addon.contract.labels import class_indices
 from ams_addon.isolation import forked_randomness
 from ams_addon.modules import unwrap
+from ams_addon.runtime.hardware import default_device
 
 ModelSource = nn.Module | str | Path
 DataSource = tuple[Any, Any] | Iterable[Any] | Dataset
@@ -37,7 +38,7 @@ def load_source(source: ModelSource, threat: str = "Linf", dataset: str = "cifar
         from ams_adapters.weights import load_model  # safetensors is optional
 
         model = load_model(source)
-    return model.cuda() if torch.cuda.is_available() else model
+    return model.to(default_device())
 
 
 def read_data(data: Any) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,6 @@ from ams_addon.data.augment import contrastive_view, crop_and_flip
 from ams_addon.methods.advcl.contrast import contrastive_loss, high_frequencies
 from ams_addon.methods.advcl.model import ClusterView, ContrastiveModel
 from ams_addon.methods.advcl.tribn import Branch
-from ams_addon.runtime import ranks
 from ams_addon.training import Batch, Objective, Result, Traits
 from ams_addon.training.parts import DistillationInputs
 
@@ -22,16 +21,12 @@ _UNLABELLED = -100
 class SimCLR(Objective, key="simclr"):
     """The contrastive loss between two augmented views, with no attack (Chen et al., 2020)."""
 
-    traits = Traits(needs_labels=False, passes=6)
+    traits = Traits(needs_labels=False, passes=6, communicates=True)
 
     @checked
     def __init__(self, temperature: Positive = 0.5) -> None:
         self.temperature = temperature
         self.threat = ThreatModel(eps=0)
-
-    def capturable(self) -> bool:
-        """Under several ranks the contrast gathers their projections."""
-        return ranks.world_size() == 1
 
     def craft(self, batch: Batch) -> dict[str, Tensor]:
         """The two views, "x_1" and "x_2"."""
@@ -54,7 +49,7 @@ class AdvCL(SimCLR, key="advcl"):
         radius: the frequency below which the high-frequency view is empty.
     """
 
-    traits = Traits(needs_labels=False, attacks=2, passes=18, needs_pseudo_labels=True)
+    traits = Traits(needs_labels=False, attacks=2, passes=18, communicates=True, needs_pseudo_labels=True)
 
     @checked
     def __init__(

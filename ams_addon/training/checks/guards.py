@@ -59,7 +59,10 @@ class Guard:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Turn SIGINT and SIGTERM into a request that `check` honours. A second Ctrl-C interrupts at once."""
+        """Turn SIGINT and SIGTERM into a request that `check` honours. A second Ctrl-C interrupts at once.
+
+        A SIGTERM that someone else handles is left to them: a cluster's launcher outlives it, to requeue the job.
+        """
 
         def request_stop(number: int, frame: FrameType | None) -> None:
             if self._stop.is_set() and number == signal.SIGINT:
@@ -68,7 +71,9 @@ class Guard:
 
         self._stop.clear()
         in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        numbers = [signal.SIGINT] if in_main_thread else []
+        if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            numbers.append(signal.SIGTERM)
         previous = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield

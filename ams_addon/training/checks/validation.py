@@ -1,12 +1,13 @@
 """Accuracy on held-out images, and the choice of the best checkpoint by it."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ams_addon.attacks import PGD, ThreatModel
-from ams_addon.attacks.losses import cross_entropy
+from ams_addon.attacks.attacker import Attacker
 from ams_addon.contract.errors import UserError
 from ams_addon.contract.inputs import as_floats
 from ams_addon.contract.labels import class_indices
@@ -15,6 +16,7 @@ from ams_addon.evaluation.statistics import is_imbalanced
 from ams_addon.isolation import eval_mode
 from ams_addon.runtime import ranks
 from ams_addon.runtime.engine import Engine
+from ams_addon.runtime.hardware import full_float32
 from ams_addon.training.log import LogLine
 
 _CLEARLY_LEARNED = 0.1  # of the way from chance to a perfect score
@@ -38,19 +40,20 @@ class Validation:
         self._attack = PGD(threat, steps=20)
         self._class_sizes = self.y.bincount()
 
-    def run(self, engine: Engine, batch_size: int) -> dict[str, float]:
-        """The log's `val_` entries for the engine's model. The ranks share the images."""
-        device = next(engine.model.parameters()).device
+    def run(self, attacker: Attacker, batch_size: int) -> dict[str, float]:
+        """The log's `val_` entries for the attacker's model. The ranks share the images."""
+        engine = attacker.engine
+        device = attacker.device
         share = slice(ranks.rank(), None, ranks.world_size())
         x = as_floats(self.x[share].to(device))
         y = self.y[share].to(device)
         plain = Engine(engine.model, channels_last=engine.channels_last)
-        with eval_mode(engine.model), engine.for_attack() as attacked:
+        with eval_mode(engine.model), full_float32():
             clean = predict_in_chunks(plain, x, batch_size).argmax(1) == y
             robust = torch.zeros_like(clean)
             for rows in clean.nonzero()[:, 0].split(batch_size):  # a misclassified image needs no attack
                 if len(rows):
-                    robust[rows] = self._survive(attacked, plain, x[rows], y[rows], batch_size)
+                    robust[rows] = self._survive(attacker, plain, x[rows], y[rows], batch_size)
 
         entries = {}
         present = self._class_sizes > 0
@@ -74,11 +77,11 @@ class Validation:
             score = entries.get(f"val_balanced_{measure}", score)
         return above_chance > _CLEARLY_LEARNED * (1 - chance), above_chance > 1e-6, score
 
-    def _survive(self, attacked: Classifier, plain: Classifier, x: Tensor, y: Tensor, batch_size: int) -> Tensor:
+    def _survive(self, attacker: Attacker, plain: Classifier, x: Tensor, y: Tensor, batch_size: int) -> Tensor:
         count = len(x)
-        if x.is_cuda:  # cuDNN would tune itself anew for each size of the last batch
+        if x.is_cuda:  # each size of the last batch would need its own graph, and its own tuning of cuDNN
             filled = torch.arange(batch_size, device=x.device) % count
             x = x[filled]
             y = y[filled]
-        x_adv = self._attack.maximise(lambda point: cross_entropy(attacked(point), y), x)
+        x_adv = attacker(partial(self._attack, check=False), x, y, self._attack)
         return (predict_in_chunks(plain, x_adv, batch_size).argmax(1) == y)[:count]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ams_addon.contract.options import BelowOne, NonNegative, checked
-from ams_addon.runtime.acceleration import has_fast_bf16
+from ams_addon.runtime.hardware import has_fast_bf16
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3

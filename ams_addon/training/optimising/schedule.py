@@ -73,6 +73,18 @@ def _cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
+_SUITED_TO_THE_HARDWARE = {"foreach", "fused", "capturable"}
+
+
+def for_this_hardware(state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """A saved optimiser's state, with the choice of kernels that `optimizer` has: it may have run elsewhere."""
+    groups = [
+        saved | {name: own[name] for name in _SUITED_TO_THE_HARDWARE & own.keys()}
+        for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    return state | {"param_groups": groups}
+
+
 class Rates:
     """How the trainer moves the learning rates. This base leaves them alone."""
 
@@ -85,7 +97,7 @@ class Rates:
         settings = {"optimizer": type(self.optimizer).__name__, "optimizer groups": len(groups), "schedule": None}
         for number, group in enumerate(groups):
             prefix = "optimizer." if number == 0 else f"optimizer group {number}'s "
-            chosen = self.optimizer.defaults.keys() - {"foreach", "fused", "capturable"}  # those suit the hardware
+            chosen = self.optimizer.defaults.keys() - _SUITED_TO_THE_HARDWARE
             settings |= {prefix + name: describe(group[name]) for name in sorted(chosen) if name in group}
         return settings
 

@@ -1,6 +1,8 @@
 """One line for a failure that the user can mend."""
 
+import os
 import sys
+from typing import NoReturn
 
 from ams_adapters.extras import MissingExtraError
 from ams_addon.contract.errors import UserError
@@ -21,6 +23,20 @@ def one_line(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}."
     message = " ".join(str(error).split())
     return message if is_mendable(error) else f"{type(error).__name__}: {message}"
+
+
+def is_one_of_several_ranks() -> bool:
+    """Whether `torchrun`, or its like, has started this process beside others."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def end_this_rank(status: object) -> NoReturn:
+    """As `sys.exit`, but without any clearing up, which would wait for ranks that are waiting for this one."""
+    if not isinstance(status, int):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status if isinstance(status, int) else 1)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

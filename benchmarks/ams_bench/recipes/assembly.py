@@ -66,6 +66,8 @@ def build_trainer(
         acceleration = Acceleration.for_hardware(device, config.epochs * len(batches))
     if config.compile is not None:
         acceleration = replace(acceleration, compile=config.compile)
+    if config.graph is not None:
+        acceleration = replace(acceleration, graph=config.graph)
     trainer = Trainer(
         model,
         _objective(config, inputs.pseudo_labels),

@@ -121,6 +121,7 @@ class Config(Section):
     recover: bool = True
     accelerate: bool = True
     compile: bool | None = None
+    graph: bool | None = None
 
     @property
     def threat(self) -> ThreatModel:
@@ -163,7 +164,7 @@ class Config(Section):
 
     def deciding_settings(self, without: Iterable[str] = ()) -> Settings:
         """For a `Provenance`: by dotted key, those that decide the outcome, less the parts or keys `without`."""
-        left_out = {"version", *without}
+        left_out = {"version", "graph", *without}
         settings = dotted({key: value for key, value in self.settings().items() if key not in left_out})
         for key in (*_KNOWN_BY_CONTENT, "generated", "attack.step_fraction", "attack.allow_short"):
             settings.pop(key, None)

@@ -98,4 +98,6 @@ class GradientCalibration(ExperienceReplay, StagedPart, key="dgc"):
     def _gradient(self, model: nn.Module, examples: Examples) -> list[Tensor]:
         with eval_mode(model):
             loss = F.cross_entropy(self.step.engine.run(model, examples["x"].float()), examples["y"])
-        return list(torch.autograd.grad(loss, list(model.parameters()), allow_unused=True, materialize_grads=True))
+        scaling = self.step.scaling
+        parameters = list(model.parameters())
+        return scaling.unscaled(torch.autograd.grad(scaling.scaled(loss), parameters, materialize_grads=True))

@@ -24,8 +24,9 @@ def match_gradient(errors: Tensor, features: Tensor, picks: int) -> tuple[list[i
 
     Row i's last-layer gradient is the outer product of `errors[i]` and `features[i]`, which is never built.
     """
-    errors = errors.double()
-    features = features.double()
+    device = errors.device
+    errors = errors.cpu().double()  # Apple's GPU has no float64, and any other would wait on each pick
+    features = features.cpu().double()
 
     def products(gradient: Tensor) -> Tensor:
         return ((errors @ gradient) * features).sum(1)
@@ -49,7 +50,7 @@ def match_gradient(errors: Tensor, features: Tensor, picks: int) -> tuple[list[i
             del chosen[int(weights.argmin())]
         weights = weights[: len(chosen)]
         residual = total - (errors[chosen] * weights[:, None]).T @ features[chosen]
-    return chosen, weights.float()
+    return chosen, weights.float().to(device)
 
 
 @dataclass(eq=False)

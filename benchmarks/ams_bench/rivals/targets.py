@@ -18,7 +18,7 @@ class _RunningTargets(Part):
     start: FractionOfRun = 0.45
     momentum: Fraction = 0.9
 
-    traits = Traits(needs_indices=True, passes=1)
+    traits = Traits(needs_indices=True, passes=1, communicates=True)
 
     @property
     def active(self) -> bool:
@@ -32,9 +32,6 @@ class _RunningTargets(Part):
 
     def signature(self) -> bool:
         return self.active
-
-    def capturable(self) -> bool:
-        return ranks.world_size() == 1
 
     def update(self, batch: Batch, probabilities: Tensor, initial: Tensor | float) -> Tensor:
         """Move the batch's rows towards `probabilities`, and return them. Unvisited rows start at `initial`."""

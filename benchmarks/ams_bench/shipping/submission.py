@@ -13,6 +13,7 @@ from ams_adapters.weights.ours import Weights
 from ams_addon.attacks.threat import format_radius
 from ams_addon.contract.errors import UserError
 from ams_addon.evaluation.result import fingerprints
+from ams_addon.networks.catalogue import WIDE_NAME
 from ams_addon.storage.files import write_file
 from ams_addon.storage.provenance import Lineage
 from ams_bench.runs.current import TodaysFiles
@@ -22,9 +23,14 @@ from ams_bench.runs.results import OVERLAP_THAT_BARS_RANKING, Result
 from ams_bench.runs.sources import DataSource
 from ams_bench.shipping.package import write_checked_package
 
+_ARCHITECTURES = {"preactresnet18": "PreActResNet-18", "resnet18": "ResNet-18", "vgg16": "VGG-16"}
+
 
 def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation: Mapping[str, str]) -> Path:
-    """Write `model_info/DATA/NORM/NAME.json` and the package `NAME/` under `out`. Returns the JSON's path."""
+    """Write `model_info/DATA/NORM/NAME.json` and the package `NAME/` under `out`. Returns the JSON's path.
+
+    `NAME.md` beside the package has the answers for RobustBench's issue form.
+    """
     check_entry_name(name)
     weights = run.weights(checkpoint)
     if not run.finished:
@@ -38,7 +44,8 @@ def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation:
         raise UserError(f"The evaluation of {run.name} cannot be submitted: {results[0].departure_from_protocol()}.")
 
     info_path = out / "model_info" / str(result.dataset) / result.evaluation.norm / f"{name}.json"
-    for path in (out / name, info_path):
+    form_path = out / f"{name}.md"
+    for path in (out / name, info_path, form_path):
         if path.exists():
             raise UserError(f"{path} exists already. Move it away, or choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
@@ -46,6 +53,7 @@ def export_submission(run: Run, out: Path, name: str, checkpoint: str, citation:
         write_checked_package(Path(scratch), name, weights, result.columns).rename(out / name)
     info = {**citation, **_figures(result, weights.spec, current.lineages[checkpoint])}
     write_file(info_path, json.dumps(info, indent=2) + "\n")
+    write_file(form_path, _issue_form(name, info, result.evaluation.norm))
     return info_path
 
 
@@ -93,10 +101,40 @@ def _figures(result: Result, spec: ModelSpec, lineage: Lineage) -> dict[str, Any
         "additional_data": lineage.outside_data,
         "number_forward_passes": 1,
         "dataset": result.dataset,
-        "architecture": spec.name,
+        "architecture": architecture_name(spec.name),
         "eps": format_radius(result.evaluation.eps),
         "clean_acc": f"{100 * accuracy['clean']:.2f}",
         "reported": f"{100 * result.evaluation.worst_case:.2f}",
         "autoattack_acc": f"{100 * accuracy['autoattack']:.2f}",
         "footnote": " ".join(text for text, applies in notes.items() if applies),
+        "unreliable": bool(result.evaluation.findings),
     }
+
+
+def architecture_name(model: str) -> str:
+    """A network's name as the leaderboard spells it."""
+    wide = WIDE_NAME.fullmatch(model)
+    if wide:
+        return f"WideResNet-{wide['depth']}-{wide['width']}"
+    return _ARCHITECTURES.get(model.removesuffix("-swish"), model)
+
+
+def _issue_form(name: str, info: Mapping[str, Any], norm: str) -> str:
+    sections = {
+        "# Paper Information": {"Paper Title": info["name"], "Paper URL": info["link"], "Authors": info["authors"]},
+        "# Leaderboard Claim(s)\n\n## Model 1": {
+            "Architecture": info["architecture"],
+            "Dataset": info["dataset"],
+            "Threat Model": norm,
+            "eps": info["eps"],
+            "Clean accuracy": info["clean_acc"],
+            "Robust accuracy": info["reported"],
+            "Additional data": str(info["additional_data"]).lower(),
+            "Evaluation method": f"standard AutoAttack, which left {info['autoattack_acc']}. {info['footnote']}",
+            "Checkpoint and code": f"(a link to the folder {name})",
+        },
+    }
+    lines = [f"Title: [New Model] {name}"]
+    for heading, answers in sections.items():
+        lines += ["", heading, "", *(f"- **{field}**: {answer}".rstrip() for field, answer in answers.items())]
+    return "\n".join(lines) + "\n"

@@ -61,12 +61,15 @@ def torchattacks_step(workload: Workload, *, tuned: bool) -> Work | None:
     x, y = (tensor.to(workload.device) for tensor in workload.data())
     x = x.contiguous(memory_format=layout)
 
+    scaler = torch.amp.GradScaler(workload.device.type, enabled=suitable.fp16)
+
     def step() -> None:
-        with torch.autocast(workload.device.type, torch.bfloat16, enabled=suitable.bf16):
+        with torch.autocast(workload.device.type, suitable.half, enabled=suitable.half is not None):
             loss = F.cross_entropy(model(attack(x, y)), y)
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
     return workload.repeated(step)
 
@@ -87,12 +90,17 @@ def art_trainer(workload: Workload, *, trades: bool) -> Any:
     return AdversarialTrainer(classifier, attack, ratio=1)
 
 
+def without_arts_progress_bars() -> contextlib.AbstractContextManager[object]:
+    """Its trainers have no option for that."""
+    return contextlib.redirect_stderr(io.StringIO())
+
+
 def art_steps(trainer: Any, workload: Workload) -> Work:
     """One timing's steps, as one epoch of an ART trainer."""
     x, y = (tensor.numpy() for tensor in workload.data(workload.steps))
 
     def fit() -> None:
-        with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
+        with without_arts_progress_bars():
             trainer.fit(x, y, batch_size=workload.batch_size, nb_epochs=1)
 
     return fit

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ams_adapters.torchattacks import wrap_attack
 from ams_addon import AMS
 from ams_addon.attacks import PGD
-from ams_addon.runtime.acceleration import has_fast_bf16
+from ams_addon.runtime.hardware import half_precision
 from ams_bench.speed import peers
 from ams_bench.speed.race import CLASSES, Speedup, Workload, race
 
@@ -36,7 +36,7 @@ def teacher_loss(workload: Workload) -> Iterator[Speedup]:
     model = workload.network()
     x, y = (tensor.to(workload.device) for tensor in workload.data())
     logits = torch.randn(len(x), CLASSES, device=workload.device, requires_grad=True)
-    ams = AMS(model, interval=1, dtype=torch.bfloat16 if has_fast_bf16(workload.device) else None)
+    ams = AMS(model, interval=1, dtype=half_precision(workload.device))
     _fill_bank(ams, teachers=9)
     copies = [copy.deepcopy(model).eval() for _ in range(9)]
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ams_adapters.networks import ModelSpec
 from ams_addon.isolation import forked_randomness
 from ams_addon.runtime.acceleration import STEPS_THAT_REPAY_A_GRAPH
+from ams_addon.runtime.hardware import synchronize
 from ams_bench.output.progress import ProgressBar
 from ams_bench.output.tables import Cell
 
@@ -109,17 +110,15 @@ class Speedup:
 
 def timed(work: Work, device: torch.device) -> Timing:
     """One call of `work`, to the end of whatever it queued on a GPU."""
-    if device.type != "cuda":
-        started = time.perf_counter()
-        work()
-        return Timing(time.perf_counter() - started)
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
+    synchronize(device)
+    is_cuda = device.type == "cuda"
+    if is_cuda:
+        torch.cuda.reset_peak_memory_stats(device)
+    held = torch.cuda.memory_allocated(device) if is_cuda else 0
     started = time.perf_counter()
     work()
-    torch.cuda.synchronize()
-    return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated() - held)
+    synchronize(device)
+    return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated(device) - held if is_cuda else 0)
 
 
 def race(title: str, contenders: Mapping[str, Work], workload: Workload) -> dict[str, Timing]:

@@ -28,7 +28,7 @@ SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
 
 def announce_hardware(device: torch.device) -> None:
     """Print what is measured on."""
-    hardware = device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    hardware = f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else device_name(device)
     say(f"{hardware}; torch {torch.__version__}; {Acceleration.for_hardware(device, steps=10**6)}")
 
 

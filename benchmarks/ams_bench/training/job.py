@@ -171,6 +171,10 @@ def _fit(name: str, trainer: Trainer, publisher: Publisher | None) -> None:
     if publisher is not None:
         publisher.catch_up()
     with ProgressBar(name) as bar:
-        trainer.fit(lambda: bar.update(next(steps_done), trainer.epochs * steps_per_epoch), on_epoch)
+        trainer.fit(
+            lambda: bar.update(next(steps_done), trainer.epochs * steps_per_epoch),
+            on_epoch,
+            save_in_background=trainer.step.context.device.type != "cpu",  # whose cores have nothing else to do
+        )
     if publisher is not None:
         publisher.finish()

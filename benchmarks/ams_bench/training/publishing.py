@@ -11,6 +11,7 @@ from ams_addon.forgetting import ForgettingTracker
 from ams_addon.methods.advcl import ContrastiveModel
 from ams_addon.storage.provenance import Lineage
 from ams_addon.training import Trainer
+from ams_bench.devices import device_name
 from ams_bench.output.tensorboard import TensorBoardLog
 from ams_bench.runs.folder import Run
 from ams_bench.runs.forgetting import save_forgetting
@@ -48,6 +49,10 @@ class Publisher:
         if not self._trainer.best_epoch:
             self._save("best", state)
         self._save("final", state)
+        record = self._run.record
+        if record.version > 1 and not self._run.finished:  # it may have resumed elsewhere, or lost its graph
+            device = device_name(step.context.device)
+            self._run.write_record(replace(record, acceleration=step.acceleration, device=device))
         self._run.mark_finished()
 
     def _save(self, checkpoint: str, state: Mapping[str, Tensor]) -> None:

@@ -54,3 +54,4 @@ def command(
         out = out or Path("submission")
         citation = {"link": link, "name": title, "authors": authors, "venue": venue}
         print(f"Wrote {export_submission(Run.open(run), out, name, checkpoint, citation)} and the package {out / name}")
+        print(f"The answers for RobustBench's issue form are in {out / name}.md")

@@ -2,9 +2,12 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -15,8 +18,9 @@ from ams_adapters.datasets.arrays import channels_first, map_npy
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.datasets.dataset import Dataset
 from ams_adapters.datasets.folders import class_folders, report_unused
+from ams_adapters.datasets.generated.parts import JoinedArrays, find_parts
 from ams_adapters.datasets.images import Decoder, image_files
-from ams_adapters.datasets.npz import readable_archive
+from ams_adapters.datasets.npz import map_member, readable_archive, verify_checksums
 from ams_addon.contract.errors import UserError, listed
 from ams_addon.contract.labels import class_indices
 from ams_addon.data.pool import Pool
@@ -32,11 +36,12 @@ _IMAGES_AT_ONCE = 1024
 _ARRAYS = ("image.npy", "label.npy")
 
 
-def load_generated(path: str | Path, real: Dataset, labels: str | Path | None = None) -> Pool:
+def load_generated(path: str | Path | Sequence[str | Path], real: Dataset, labels: str | Path | None = None) -> Pool:
     """Generated images that go with the `real` data set, for `MixedBatches`.
 
     Args:
-        path: Wang's or Gowal's `.npz` (`image`, `label`), Sehwag's `.bin`, or a tree of class folders.
+        path: Wang's or Gowal's `.npz` (`image`, `label`), Sehwag's `.bin`, or a tree of class folders. For a
+            set in several parts: a list, a pattern such as "50m_part*.npz", or a folder of `.npz` files.
         real: the generated images must have its shape and all of its classes.
         labels: the `.npy` that goes with a `.bin`, if it is not beside it.
 
@@ -44,30 +49,62 @@ def load_generated(path: str | Path, real: Dataset, labels: str | Path | None = 
         real = load_dataset("cifar10")
         batches = MixedBatches(real.train, load_generated("1m.npz", real))
     """
-    path = Path(path)
-    if not path.exists():
-        raise UserError(f"There are no generated images at {path}.")
+    paths = find_parts(path)
     if len(real.input_shape) != 3 or not real.classes:
         raise UserError("Generated images go with real images that have labels.")
+    if labels is not None and len(paths) > 1:
+        raise UserError("One file of labels cannot go with several parts. Put each part's labels beside it.")
+    parts = [_open_part(each, labels, real) for each in paths]
+    source = " + ".join(map(str, paths))
+    names = numbered(len(real.classes)) if paths[0].is_dir() else _names_for_numbers(real)
+    part = parts[0] if len(parts) == 1 else _joined(parts)
+    return Pool(part.images, _class_positions(part.numbers, names, source, real), known_ids=part.ids)
+
+
+@dataclass(frozen=True)
+class _Part:
+    images: Any  # N×C×H×W
+    numbers: np.ndarray
+    ids: np.ndarray
+    folder: Path  # in the cache
+
+
+def _joined(parts: list[_Part]) -> _Part:
+    """The images stay where they are. Only the labels and ids are copied, a few bytes for each."""
+    folder = cache_folder("generated", digest([[part.folder.name for part in parts]]))
+    writers = {
+        "label.npy": partial(_write_joined, [part.numbers for part in parts]),
+        "ids.npy": partial(_write_joined, [part.ids for part in parts]),
+    }
+    _write_missing(folder, writers)
+    numbers, ids = (map_npy(folder / name) for name in writers)
+    return _Part(JoinedArrays([part.images for part in parts]), numbers, ids, folder)
+
+
+def _write_joined(arrays: list[np.ndarray], target: IO[bytes]) -> None:
+    dtype = np.result_type(*arrays)
+    _write_header(target, dtype.str, (sum(map(len, arrays)), *arrays[0].shape[1:]))
+    for array in arrays:
+        target.write(array.astype(dtype).tobytes())
+
+
+def _open_part(path: Path, labels: str | Path | None, real: Dataset) -> _Part:
     if path.is_dir():
         folder = _decoded(path, real)
         images, numbers = (map_npy(folder / name) for name in _ARRAYS)
     elif path.suffix.lower() == ".bin":
         images, numbers = _mapped_bin(path, labels, real)
-        folder = cache_folder("generated", digest(file_stamp(path), real.input_shape))
+        folder = cache_folder("generated", digest(file_stamp(path), real.input_shape, numbers))
     else:
-        folder = _unpacked(path)
-        images, numbers = (map_npy(folder / name) for name in _ARRAYS)
+        folder, (images, numbers) = _mapped_archive(path)
 
     view = channels_first(images, str(path))
     if view.dtype != np.uint8 or view.shape[1:] != real.input_shape or not len(view):
         raise UserError(f"{path} holds {view.dtype} images shaped {view.shape}; expected uint8 {real.input_shape}.")
     if numbers.size != len(view):
         raise UserError(f"The labels of {path} must be one class number for each of its {len(view):,} images.")
-    names = numbered(len(real.classes)) if path.is_dir() else _names_for_numbers(real)
-    indices = _class_positions(numbers.reshape(-1), names, path, real)
     _write_missing(folder, {"ids.npy": lambda file: _write_ids(file, view)})
-    return Pool(view, indices, known_ids=map_npy(folder / "ids.npy"))
+    return _Part(view, numbers.reshape(-1), map_npy(folder / "ids.npy"), folder)
 
 
 def _names_for_numbers(real: Dataset) -> list[str]:
@@ -75,13 +112,13 @@ def _names_for_numbers(real: Dataset) -> list[str]:
     return real.classes if are_numbers(real.classes) else numbered(len(real.classes))
 
 
-def _class_positions(numbers: np.ndarray, names: list[str], path: Path, real: Dataset) -> np.ndarray:
+def _class_positions(numbers: np.ndarray, names: list[str], path: str, real: Dataset) -> np.ndarray:
     present: set[int] = set()
     for start in range(0, len(numbers), _LABELS_AT_ONCE):
         chunk = class_indices(numbers[start : start + _LABELS_AT_ONCE], name=f"The labels of {path}")
         present.update(chunk.unique().tolist())
     labels = sorted(present)
-    found = positions(list(map(str, labels)), names, str(path), "the real data")
+    found = positions(list(map(str, labels)), names, path, "the real data")
     in_real_data = set(np.unique(real.training_set().all_labels()).tolist())
     missing = [real.classes[position] for position in sorted(in_real_data - set(found))]
     if missing:
@@ -100,14 +137,18 @@ def _mapped_bin(path: Path, labels: str | Path | None, real: Dataset) -> tuple[n
     return np.memmap(path, np.uint8, "r", shape=(numbers.size, height, width, channels)), numbers
 
 
-def _unpacked(path: Path) -> Path:
-    """The cache's folder with the archive's members, which NumPy cannot map where they are."""
+def _mapped_archive(path: Path) -> tuple[Path, list[np.ndarray]]:
+    """Its folder in the cache, and its arrays: where they are, or if they are compressed, unpacked into that folder."""
     with readable_archive(path) as archive:
         missing = [name for name in _ARRAYS if name not in archive.namelist()]
         if missing:
             raise UserError(
                 f"{path} has no array {Path(missing[0]).stem!r}. Generated data come as 'image' and 'label'."
             )
+        if all(archive.getinfo(name).compress_type == zipfile.ZIP_STORED for name in _ARRAYS):
+            folder = cache_folder("generated", digest(file_stamp(path)))
+            _write_missing(folder, {"checksums-match": lambda _: verify_checksums(archive)})
+            return folder, [map_member(path, archive, name) for name in _ARRAYS]
         members = [(archive.getinfo(name).CRC, archive.getinfo(name).file_size) for name in _ARRAYS]
 
         def copier(name: str) -> Writer:
@@ -119,7 +160,7 @@ def _unpacked(path: Path) -> Path:
 
         folder = cache_folder("generated", digest([members]))
         _unpack_once(path, folder, sum(size for _, size in members), {name: copier(name) for name in _ARRAYS})
-    return folder
+    return folder, [map_npy(folder / name) for name in _ARRAYS]
 
 
 def _decoded(root: Path, real: Dataset) -> Path:

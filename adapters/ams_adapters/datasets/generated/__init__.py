@@ -1,0 +1,1 @@
+"""Generated images, in one file or in several."""
