@@ -29,7 +29,7 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 def classifier(model=None, **options):
     model = model or Net(dropout=0.2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    defaults = {"loss": nn.CrossEntropyLoss(), "clip_values": (0, 1), "preprocessing": (0.3, 0.4), "device_type": "cpu"}
+    defaults = {"loss": nn.CrossEntropyLoss(), "clip_values": (0, 1), "preprocessing": (0.3, 0.4)}
     return PyTorchClassifier(model, input_shape=(1, 8, 8), nb_classes=10, optimizer=optimizer, **defaults | options)
 
 
@@ -135,11 +135,13 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-def lightning_fit(module, epochs, callbacks, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+def lightning_fit(module, epochs, callbacks, accelerator="cpu", **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any(isinstance(each, lightning.pytorch.callbacks.ModelCheckpoint) for each in callbacks)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), BATCH)
-    trainer = lightning.Trainer(max_epochs=epochs, callbacks=callbacks, enable_checkpointing=saves, **quiet)
+    trainer = lightning.Trainer(
+        accelerator=accelerator, devices=1, max_epochs=epochs, callbacks=callbacks, enable_checkpointing=saves, **quiet
+    )
     trainer.fit(module, loader, loader, **options)
 
 

@@ -21,5 +21,5 @@ def test_the_example_runs(command, printed, monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", command.split())
-    runpy.run_path(EXAMPLES / sys.argv[0], run_name="__main__")
+    runpy.run_path(str(EXAMPLES / sys.argv[0]), run_name="__main__")
     assert printed in capsys.readouterr().out

@@ -69,7 +69,7 @@ class Acceleration:
         )
 
     def continuing(self, earlier: "Acceleration", device: torch.device) -> "Acceleration":
-        """For a resumed run: the `earlier` choices, unless `device` lacks their precision. A graph changes no result."""
+        """For a resumed run: the `earlier` choices, if `device` has their precision. A graph changes no result."""
         return self if earlier.bf16 and not has_fast_bf16(device) else replace(earlier, graph=self.graph)
 
     def engine(self, model: nn.Module, batch_size: int = 0) -> Engine:

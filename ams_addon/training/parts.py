@@ -144,7 +144,7 @@ class Part:
     """A modification of the training step. Override the hooks you need; they are listed in the order they run.
 
     The four hooks from `before_attack` to `edit_loss` may be replayed as a CUDA graph, where Python does not run: they
-    must keep shapes fixed, read no tensor's value, and change state only in place, in the part's own tensors or the model's.
+    must keep shapes fixed, read no tensor's value, and change only the part's own tensors or the model's, in place.
 
     A `key` enters the class in `Part.registry`, the one table of methods. Recipes then offer it under that key, with
     its constructor's options, whose ranges and choices are checked from their annotations.

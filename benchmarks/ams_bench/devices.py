@@ -6,6 +6,7 @@ import gc
 import importlib
 import threading
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -48,7 +49,7 @@ class _Lookout:
     """
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self._thread = threading.Thread(target=self._await_farewell, daemon=True)
         self._thread.start()
 

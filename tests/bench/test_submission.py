@@ -15,6 +15,7 @@ from ams_adapters.robustbench import leaderboard
 from ams_adapters.weights import load_model
 from ams_bench.runs.folder import Run
 from ams_bench.runs.results import stored_results
+from ams_bench.shipping.submission import architecture_name
 from support import digits
 from terminal import SMALL, digit_arrays
 
@@ -71,13 +72,19 @@ def test_a_comparable_result_is_ranked_and_exports_a_loader_that_needs_none_of_o
     ams("export a --name Doe2027Stage --authors 'J. Doe' --out out")
     info = json.loads(Path("out/model_info/cifar10/Linf/Doe2027Stage.json").read_text())
     assert [info[key] for key in ("eps", "clean_acc", "autoattack_acc", "footnote")] == ["8/255", "85.00", "73.50", ""]
-    assert info["additional_data"] is False
+    assert info["additional_data"] is False and info["unreliable"] is False
+    assert "- **Robust accuracy**: 73.50\n" in Path("out/Doe2027Stage.md").read_text()
     x = digits(4)[0]
     torch.save(x, "out/x.pt")
     code = "import sys; sys.modules.update(ams_addon=None, ams_adapters=None, ams_bench=None)"
     code += "; import torch, Doe2027Stage as m; torch.save(m.load_model()(torch.load('x.pt')), 'z.pt')"
     subprocess.run([sys.executable, "-c", code], cwd="out", check=True)
     assert torch.equal(torch.load("out/z.pt"), load_model("a")(x))
+
+
+def test_networks_are_named_as_on_the_leaderboard():
+    names = map(architecture_name, ["wrn-34-10", "wrn-28-10-swish", "preactresnet18-swish", "resnet18"])
+    assert list(names) == ["WideResNet-34-10", "WideResNet-28-10", "PreActResNet-18", "ResNet-18"]
 
 
 def test_what_init_saw_is_declared(ams):

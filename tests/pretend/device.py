@@ -145,6 +145,7 @@ class PretendGPU:
             yield torch.mps, random
         else:
             yield torch.cuda, random | self._cuda()
+            yield torch.cuda.random, {"manual_seed": random["manual_seed"]}
             yield torch.backends.cudnn, {"version": lambda: 0}
 
     def _cuda(self):

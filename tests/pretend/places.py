@@ -8,6 +8,8 @@ CPU = torch.device("cpu")
 
 
 def place_of(tensor):
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return getattr(tensor.untyped_storage(), "place", CPU)
 
 

@@ -49,7 +49,7 @@ def search_by_gradient(standings: Standings) -> None:
 
 def _reach_of(gains: Tensor) -> float:
     """How far from failing a pair may be, and still be worth a climb that has had these gains elsewhere."""
-    return _SAFETY * gains.nan_to_num(0.0).quantile(_LARGE_GAIN, interpolation="higher").item()
+    return _SAFETY * gains.cpu().nan_to_num(0.0).quantile(_LARGE_GAIN, interpolation="higher").item()
 
 
 class _Search:

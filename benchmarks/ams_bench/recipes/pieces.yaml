@@ -49,7 +49,7 @@ methods:
   sprint:  # the most robustness that two CPU cores reach in minutes
     method: pgd
     model: sprinter
-    epochs: 10
+    epochs: 9
     batch_size: 256
     augment: shift-flip
     attack: {steps: 1, start: clean, noise: 1, mode: batch}

@@ -106,7 +106,8 @@ class GradientCoresetReplay(StagedPart, key="gcr"):
         examples = examples_of(result)
         ones = torch.ones_like(examples["y"])
         examples |= {"weight": ones.float(), "stage": ones * self.finished_stages}
-        self.candidates.offer(select(examples, examples["z"].argmax(1) == examples["y"]))
+        is_correct = examples["z"].argmax(1) == examples["y"]
+        self.candidates.offer(select(examples, is_correct.nonzero()[:, 0]))  # a mask would be read once for each field
 
     def end_epoch(self) -> None:
         """At a stage's end, share the capacity between it and the earlier ones."""

@@ -29,6 +29,38 @@ def test_generated_files_as_they_are_downloaded(tmp_path):
         load_generated(tmp_path / "tree", real)
 
 
+def test_an_uncompressed_file_is_mapped_where_it_is_and_its_damage_is_found(tmp_path):
+    real, path = load_dataset(None, saved(tmp_path)), tmp_path / "1m.npz"
+    np.savez(path, image=X, label=Y)
+    pool = load_generated(path, real)
+    assert_holds(pool)
+    assert pool.images.filename == path
+    content = bytearray(path.read_bytes())
+    content[500] ^= 1
+    (tmp_path / "damaged.npz").write_bytes(content)
+    with pytest.raises(UserError, match=r"damaged\.npz"):
+        load_generated(tmp_path / "damaged.npz", real)
+
+
+def test_a_set_in_parts_is_the_whole_set(tmp_path, caplog):
+    real, folder = load_dataset(None, saved(tmp_path)), tmp_path / "parts"
+    folder.mkdir()
+    paths = [folder / f"50m_part{number}.npz" for number in (1, 2, 10)]
+    shares = np.array_split(np.arange(len(X)), 3)
+    for path, rows, save in zip(paths, shares, (np.savez, np.savez_compressed, np.savez), strict=True):
+        save(path, image=X[rows], label=Y[rows])
+    np.savez(tmp_path / "whole.npz", image=X, label=Y)
+    for given in (paths, folder, folder / "50m_part*.npz"):
+        pool = load_generated(given, real)
+        assert_holds(pool)
+        assert np.array_equal(pool.ids(), load_generated(tmp_path / "whole.npz", real).ids())
+    load_generated(paths[0], real)
+    assert "one of 3 parts" in caplog.text
+    for given, message in [([*paths, paths[0]], "twice"), (folder / "20m_part*.npz", "no generated images")]:
+        with pytest.raises(UserError, match=message):
+            load_generated(given, real)
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
@@ -44,7 +76,7 @@ def test_generated_files_that_do_not_fit_are_refused(tmp_path, arrays, message):
 
 
 def test_the_disk_is_checked_for_room_before_unpacking(tmp_path, monkeypatch):
-    np.savez(tmp_path / "big.npz", image=X[::-1], label=Y)
+    np.savez_compressed(tmp_path / "big.npz", image=X[::-1], label=Y)
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=100))
     with pytest.raises(OSError, match="AMS_CACHE"):
         load_generated(tmp_path / "big.npz", load_dataset(None, saved(tmp_path)))

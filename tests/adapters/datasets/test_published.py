@@ -1,13 +1,16 @@
 import gzip
 import pickle
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.io
 import torchvision
 
-from ams_adapters.datasets import load_dataset
+from ams_adapters.datasets import load_dataset, published
 from ams_addon import UserError
 from files import assert_holds, write_tree
 
@@ -86,6 +89,23 @@ def test_a_failed_download_names_the_way_round(tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", (tmp_path / "absent.tar.gz").as_uri())
     with pytest.raises(OSError, match=r"Could not download cifar10.*--data"):
         load_dataset("cifar10")
+
+
+def test_those_who_start_together_download_once(tmp_path, monkeypatch):
+    x, y = np.random.randint(256, size=(10, 28, 28, 1), dtype=np.uint8), np.arange(10)
+    downloads = []
+
+    def slow_download(root):
+        downloads.append(root)
+        time.sleep(0.5)
+        mnist(root, x, y)
+
+    monkeypatch.setenv("AMS_CACHE", str(tmp_path))
+    monkeypatch.setitem(published._LAYOUTS, "mnist", replace(published._LAYOUTS["mnist"], download=slow_download))
+    with ThreadPoolExecutor(3) as pool:
+        for dataset in pool.map(load_dataset, ["mnist"] * 3):
+            assert_holds(dataset.train, x, y)
+    assert len(downloads) == 1
 
 
 def test_tiny_imagenet_with_its_val_sorted_into_class_folders(tmp_path):

@@ -18,10 +18,7 @@ _PART_NUMBER = re.compile(r"(?<=part)[-_]?\d+", re.IGNORECASE)
 
 def find_parts(given: str | Path | Sequence[str | Path]) -> list[Path]:
     """The files or class trees that a path, a pattern or a list of paths stands for."""
-    if isinstance(given, str | Path):
-        parts = _parts_at(Path(given))
-    else:
-        parts = [Path(each) for each in given]
+    parts = _parts_at(Path(given)) if isinstance(given, str | Path) else list(map(Path, given))
     missing = next((part for part in parts if not part.exists()), None if parts else given)
     if missing is not None:
         raise UserError(f"There are no generated images at {missing}.")
