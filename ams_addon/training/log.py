@@ -34,6 +34,7 @@ class LogLine(_AlwaysLogged, total=False):
     teacher_share: list[float]
     val_clean: float
     val_pgd20: float
+    best_epoch: int
     val_balanced_clean: float
     val_balanced_pgd20: float
 

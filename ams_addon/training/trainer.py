@@ -307,6 +307,7 @@ class Trainer:
             state = self.step.evaluated_model().state_dict()
             self.best_epoch = line["epoch"]
             self.best_state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
+        line["best_epoch"] = self.best_epoch
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

@@ -26,6 +26,7 @@ from ams_addon.methods import PGDAT, AMSPart, AWPPart
 from ams_addon.runtime.hardware import half_precision
 from ams_addon.teachers.copying import frozen_copy
 from ams_addon.training import Acceleration, Batches, Pool, Trainer
+from ams_bench.output.progress import without_notices
 from ams_bench.output.tables import Cell
 from ams_bench.speed import peers
 
@@ -113,7 +114,8 @@ class _Trials:
 
     def __init__(self, device: torch.device, image_size: int) -> None:
         self._device = device
-        x, y = load_dataset("digits", image_size=image_size).training_set().read()
+        with without_notices():
+            x, y = load_dataset("digits", image_size=image_size).training_set().read()
         self._x = as_floats(x[:_IMAGES]).to(device)
         self._y = y[:_IMAGES].to(device)
 

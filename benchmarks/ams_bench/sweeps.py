@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import signal
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class SweepJob:
         """submitit calls this to requeue a pre-empted job, which then resumes."""
         from submitit.helpers import DelayedSubmission
 
+        # submitit next runs `scontrol requeue`, which must outlive the SIGTERM that it causes. It inherits this.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return DelayedSubmission(self)
 
 

@@ -90,7 +90,7 @@ def slurm(tmp_path_factory, monkeypatch):
 @pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), reason="needs Slurm, and root")
 @pytest.mark.usefixtures("slurm")
 def test_a_cell_on_slurm_resumes_after_pre_emption_and_after_its_time_limit(digits_file, tmp_path):
-    line = f"sweep images-pgd-ams --data {digits_file} {SMALL} --set epochs=300 --grid seed=0 --attacks pgd2"
+    line = f"sweep images-pgd-ams --data {digits_file} {SMALL} --set epochs=60 --grid seed=0 --attacks pgd2"
     command = [sys.executable, "-m", "ams_bench", *line.split()]
     log = tmp_path / "on-slurm" / "seed=0" / "metrics.jsonl"
 

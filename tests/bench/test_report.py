@@ -64,6 +64,7 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
         "Accuracy per class",
         "share of the weight",
         "Stronger attacks",
+        "Robust against clean",
         "<p>FAA ",
         "t-SNE",
         "were broken",

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -9,12 +10,14 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 from ams_addon import UserError
+from ams_addon.attacks import PGD
 from ams_addon.attacks.pgd import input_gradient
 from ams_addon.methods import PGDAT, AMSPart
 from ams_addon.runtime.engine import Engine
 from ams_addon.runtime.hardware import default_device
 from ams_addon.storage.checkpoint import Checkpoint
 from ams_addon.training import Acceleration
+from ams_bench import checking
 from ams_bench.devices import backend_for
 from pretend import PretendGPU
 from support import Net, make_step, same_state, shifted
@@ -84,6 +87,14 @@ def test_under_fp16_the_update_is_the_true_one_and_an_overflow_is_skipped():
     assert stepped(Acceleration(fp16=True))[0].dist(exact) < 0.01 * exact.norm()
     change, scaling = stepped(Acceleration(fp16=True), overflow=True)
     assert not change.any() and scaling["scale"] == 2.0**39
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_doctor_finds_the_one_path_that_is_broken(ams, monkeypatch):
+    monkeypatch.setattr(checking, "check_paths", partial(checking.check_paths, image_size=8))
+    monkeypatch.setattr(PGD, "on", lambda attack, model: lambda x, y: x)
+    rows = [line.split("|") for line in ams("doctor --check", fails=True).splitlines() if line.startswith("|")][2:]
+    assert len(rows) >= 9 and [row[1].strip() for row in rows if row[-2].strip() != "ok"] == ["PGD.on"]
 
 
 def test_a_checkpoint_written_in_the_background_holds_its_own_epoch(tmp_path, monkeypatch):

@@ -72,6 +72,18 @@ def against_time(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
         return _svg_text(figure)
 
 
+def trade_off(paths: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """Each run's (clean, robust) accuracies, joined in the order of its epochs."""
+    with _figure(1, width=7, height=3.8 + 0.18 * (len(paths) // 3)) as (figure, (axis,)):
+        for name, points in paths.items():
+            (line,) = axis.plot(*np.reshape(points, (-1, 2)).T, marker=".", linewidth=1, alpha=0.7, label=_label(name))
+            axis.scatter(*points[-1], s=60, color=line.get_color(), zorder=3)
+        axis.set(xlabel="validation clean accuracy (%)", ylabel="validation PGD-20 accuracy (%)")
+        axis.grid(alpha=0.25)
+        figure.legend(axis.lines, list(map(_label, paths)), loc="outside lower center", ncols=min(len(paths), 3))
+        return _svg(figure)
+
+
 def teacher_shares(history: Sequence[LogLine]) -> str | None:
     """Each teacher's share of the weight by epoch, if the log has those."""
     # In a version 1 log, LwF's list of teachers may stand in the place of AMS's.

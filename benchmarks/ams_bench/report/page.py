@@ -22,6 +22,7 @@ from ams_bench.report.accuracy import SIGNATURE, accuracy_table
 from ams_bench.report.pairing import verdicts
 from ams_bench.report.seeds import has_repetitions, table_over_seeds
 from ams_bench.report.summary import RunSummary, summarise
+from ams_bench.report.trade_off import path_of
 from ams_bench.report.verdict import Verdict
 from ams_bench.runs.folder import Run
 from ams_bench.runs.forgetting import ForgettingRecord, load_forgetting
@@ -110,6 +111,7 @@ def _render(report: Report, failures: Mapping[str, str]) -> str:
         tables={title: _table(table) for title, table in tables.items() if table is not None and table.rows},
         attacks=list(dict.fromkeys(attack for evaluation in evaluations for attack in evaluation.attacks.items())),
         training=_training_curves(summaries),
+        trade_off=_trade_off(summaries),
         strength=_strength_curves(summaries),
         runs=[_details(summary, embed=position < _EMBEDDED_RUNS) for position, summary in enumerate(summaries)],
         credit=leaderboard.CREDIT,
@@ -136,6 +138,12 @@ def _training_curves(summaries: Sequence[RunSummary]) -> str | None:
     ]
     panels = [each for each in panels if each.series]
     return figures.lines(panels) if panels else None
+
+
+def _trade_off(summaries: Sequence[RunSummary]) -> str | None:
+    paths = {each.name: [(100 * point.clean, 100 * point.robust) for point in path_of(each)] for each in summaries}
+    validated = {name: points for name, points in paths.items() if points}
+    return figures.trade_off(validated) if validated else None
 
 
 def _strength_curves(summaries: Sequence[RunSummary]) -> str | None:

@@ -9,6 +9,7 @@ from ams_addon.evaluation.comparison import Comparison, compare
 from ams_addon.evaluation.result import Evaluation
 from ams_addon.evaluation.statistics import Outcome
 from ams_bench.report.summary import RunSummary
+from ams_bench.report.trade_off import matched_by_the_baseline, price_of_the_gain
 from ams_bench.runs.folder import CHECKPOINTS
 from ams_bench.runs.results import OVERLAP_THAT_BARS_A_VERDICT, Result, Setting
 
@@ -36,6 +37,7 @@ class Verdict:
         sentence: the answer, or why there is none.
         basis: the threat, the attacks and the images, and whatever limits the answer.
         rows: by checkpoint, the second of each pair minus the first.
+        reservations: sentences on what a gain cost, or how else it could have been had.
         judged: the second run of each pair.
         is_about_ams: the runs of a pair differ in nothing else.
     """
@@ -44,6 +46,7 @@ class Verdict:
     sentence: str = ""
     basis: str = ""
     rows: dict[str, VerdictRow] = field(default_factory=dict)
+    reservations: list[str] = field(default_factory=list)
     judged: Sequence[RunSummary] = ()
     is_about_ams: bool = False
 
@@ -61,7 +64,7 @@ class Verdict:
     def __str__(self) -> str:
         comparisons = {checkpoint: row.comparison for checkpoint, row in self.rows.items()}
         gains = [f"{checkpoint}: robust {each.robust}, clean {each.clean}" for checkpoint, each in comparisons.items()]
-        return "\n  ".join(filter(None, [f"{self.title}: {self.sentence}", *gains, self.basis]))
+        return "\n  ".join(filter(None, [f"{self.title}: {self.sentence}", *self.reservations, *gains, self.basis]))
 
 
 def judge_ams(pairs: Sequence[Pair]) -> Verdict:
@@ -79,6 +82,8 @@ def judge_ams(pairs: Sequence[Pair]) -> Verdict:
     else:
         clauses = [f"{_OF_THE_METHOD[each]} the {checkpoint} checkpoint" for checkpoint, each in outcomes]
         verdict.sentence = f"Over {len(pairs)} seeds, AMS {', and '.join(clauses)}."
+    gained = [checkpoint for checkpoint, each in outcomes if each == "better"]
+    verdict.reservations += filter(None, (matched_by_the_baseline(pairs, checkpoint) for checkpoint in gained))
     unknown = dict.fromkeys(name for pair in pairs for summary in pair for name in summary.unknown_inputs())
     if unknown:
         verdict.basis += f" Whether they had the same {' and '.join(unknown)} is unknown."
@@ -122,6 +127,9 @@ def _judge(pairs: Sequence[Pair], obstacle: str | None) -> Verdict:
         verdict.rows = {}
         return verdict
 
+    verdict.reservations += filter(
+        None, (price_of_the_gain(row.comparison, name) for name, row in verdict.rows.items())
+    )
     bases = {checkpoint: row.comparison.basis for checkpoint, row in verdict.rows.items()}
     sentences = [f"{name.capitalize()}: {text}" for name, text in bases.items()]
     sentences = sentences if len(set(bases.values())) > 1 else list(bases.values())[:1]
