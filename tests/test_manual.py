@@ -30,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def blocks(language):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    return [(page.name, block) for page in PAGES for block in pattern.findall(page.read_text(encoding="utf-8"))]
+    guides = (page for page in PAGES if page.name != "api.md")
+    return [(page.name, block) for page in guides for block in pattern.findall(page.read_text(encoding="utf-8"))]
 
 
 def commands(language):
@@ -144,7 +145,6 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="ast.unparse brackets tuples differently")
 def test_the_api_reference_is_current():
     generated = runpy.run_path(str(ROOT / "docs" / "generate_api.py"))["render"]()
     assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == generated, "run python docs/generate_api.py"
