@@ -1,10 +1,16 @@
 """Models, data and float64 oracles that the tests share. The oracles use nothing from the package."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from ams_addon.training import Acceleration, Batch, Batches, Pool, Step
+
+
+def slow(*values):
+    """A case of a parametrised test that only `.ci/full` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def digits(count):

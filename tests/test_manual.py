@@ -110,7 +110,7 @@ def test_from_a_script_with_a_hidden_loss_to_a_verdict(ams, digits_file):
     shutil.copy(digits_file, "mine.npz")
     *_, imported, _, report = follow("scripts.md", ams)
     assert float(re.search(r"clean accuracy ([\d.]+)%", imported)[1]) > 60
-    assert "with against without: Of these two models, with's best checkpoint is" in report
+    assert "with against without: Beside “without”, “with” is" in report
 
     lines = Path("train.py").read_text().splitlines()
     Path("stock.py").write_text("\n".join(line for line in lines if not line.endswith("# +")))

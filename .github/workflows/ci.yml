@@ -32,7 +32,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [browser, histories, torchattacks, robustbench, wheel, oldest, newest]
+        stage: [slow, browser, histories, torchattacks, robustbench, wheel, oldest, newest]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -70,4 +70,4 @@ def paired_difference(changes: np.ndarray) -> Difference:
         standard_error = changes.mean(1).std(ddof=1) / math.sqrt(seeds)
         half_width = max(half_width, student_quantile(seeds - 1) * float(standard_error))
     mean = float(changes.mean())
-    return Difference(mean, mean - half_width, mean + half_width)
+    return Difference(mean, max(mean - half_width, -1), min(mean + half_width, 1))

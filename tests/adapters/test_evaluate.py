@@ -50,6 +50,7 @@ def test_autoattack_finds_it_too_and_only_the_standard_suite_has_its_name(norm, 
     assert sys.gettrace() is tracer
 
 
+@pytest.mark.slow
 def test_the_undefended_resnet_of_pyautoattack_has_no_robustness():
     model = load_model(Path(pyautoattack.__file__).parent / "examples" / "model_test.pt", ModelSpec("resnet18"))
     photo = torch.tensor(load_sample_image("china.jpg").copy()).permute(2, 0, 1) / 255

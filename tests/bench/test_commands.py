@@ -53,6 +53,7 @@ def test_a_fault_is_one_line_and_does_not_block_the_corrected_command(ams, tmp_p
     assert not [path for path in tmp_path.rglob("[!.]*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failed_cell_resumes_and_ends_in_one_report(ams, tmp_path):
     line = f"sweep cifar10-pgd-ams --data DATA {SMALL} --set image_size=16 --attacks pgd2 --out s"
     line += " --grid 'model=timm/test_convnext[23],wrn-11-1' --grid ams.weight=0,0.5"

@@ -60,6 +60,7 @@ def test_the_optimiser_suits_the_model(recipe, assignments, expected):
     assert (optimizer.name, optimizer.lr) == expected
 
 
+@pytest.mark.slow
 def test_train_and_sweep_make_the_same_run_and_init_is_fine_tuned_on_its_own_network(ams):
     options = f"images-pgd --data DATA {SMALL} --set epochs=1 --set image_size=16 --set model=timm/test_convnext"
     assert "adamw at 0.0005" in ams(f"train {options} --out a")

@@ -155,7 +155,7 @@ def test_three_classes_get_a_verdict_under_the_default_attacks(ams):
     for name, recipe in (("a", "images-pgd"), ("b", "images-pgd-ams")):
         ams(f"train {recipe} --data d.npz {SMALL} --out {name}")
     ams("eval a b --checkpoint final --eps 0.45")
-    assert "In these two runs" in ams("report a b")
+    assert "The run with AMS is" in ams("report a b")
 
 
 def test_results_of_replaced_weights_are_dropped_and_the_stranger_is_not_evaluated(ams, pair):

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ams_bench.runs.folder import Run
 from ams_bench.training.job import train
-from support import quick_config
+from support import quick_config, slow
 
 # The process signals itself as the named file is about to be put in place, so the signal always lands.
 SELF_KILLING = """
@@ -32,7 +32,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("recipe", ["cifar10-trades-awp-ema-ams", "cifar10-advcl-ams"])
+@pytest.mark.parametrize("recipe", ["cifar10-trades-awp-ema-ams", slow("cifar10-advcl-ams")])
 def test_kills_at_any_moment_change_nothing(recipe, digits_file, tmp_path):
     config = quick_config(recipe, digits_file, "epochs=8", "accelerate=true")
     unbroken = train(config, tmp_path / "unbroken")

@@ -61,5 +61,5 @@ def test_standard_trains_on_clean_images_and_keeps_its_most_accurate_epoch(ams):
         [line["val_clean"] for line in run.history]
     )
     ams("eval standard pgd --attacks pgd10")
-    assert "pgd's final checkpoint is more robust" in ams("report standard pgd")
+    assert "“pgd” is more robust" in ams("report standard pgd")
     assert "makes none" in ams("train images-standard-ams --data d.npz --out a", fails=True)

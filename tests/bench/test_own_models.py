@@ -18,6 +18,7 @@ from ams_adapters.weights import load_model
 from ams_addon import UserError
 from ams_bench.runs.folder import Run
 from files import write_tree
+from support import slow
 from terminal import SMALL, digit_arrays, read_csv
 
 ARRAYS = digit_arrays()
@@ -155,7 +156,7 @@ def test_a_pretrained_model_from_the_hub(ams):
     assert Run.open(Path("a")).record.network.mean == pytest.approx((0.449,), abs=1e-3)
 
 
-@pytest.mark.parametrize("model", ["small", "mine.py:build", "timm/test_resnet", "hf/tiny"])
+@pytest.mark.parametrize("model", ["small", "mine.py:build", slow("timm/test_resnet"), slow("hf/tiny")])
 def test_exported_files_give_the_same_logits_at_any_batch_size(ams, model, tiny_vit):
     np.savez("d.npz", **ARRAYS, classes=list("abcdefghij"))
     model = model.replace("tiny", str(Path("tiny").absolute()))

@@ -1,12 +1,14 @@
 import html.parser
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.evaluating.targets import evaluate_run
+from ams_bench.report import curves
 from ams_bench.report.page import write_report
 from ams_bench.training.job import train
 from support import quick_config
@@ -64,12 +66,22 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
         "Accuracy per class",
         "share of the weight",
         "Stronger attacks",
-        "Robust against clean",
+        "PGD-20 against clean",
         "<p>FAA ",
         "t-SNE",
         "were broken",
     ):
         assert section in source
+
+
+def test_of_many_settings_the_most_robust_get_a_colour_and_seeds_share_one():
+    def summary(setting, seed):
+        line = {"epoch": 1, "loss": 1.0, "val_clean": 0.9, "val_pgd20": setting / 20}
+        return SimpleNamespace(name=f"{setting}-{seed}", setting=setting, history=[line])
+
+    legend = curves.training([summary(setting, seed) for setting in range(20) for seed in (0, 1)]).legend
+    assert list(legend) == [*(f"{setting}-0, and 1 more seed(s)" for setting in range(19, 13, -1)), "28 more"]
+    assert len(set(legend.values())) == 7
 
 
 @pytest.mark.full
@@ -95,7 +107,7 @@ def test_the_page_in_a_real_browser(runs, tmp_path):
 def test_one_seed_speaks_of_checkpoints_and_several_of_the_method(runs, tmp_path):
     written = write_report([runs[name].folder for name in (HOSTILE, "ams", "base-1")], tmp_path / "a.csv")
     (verdict,) = written.verdicts
-    assert "checkpoint with AMS" in verdict.sentence and "not the method" in verdict.basis
+    assert "The run with AMS is" in verdict.sentence and "not the method" in verdict.basis
     table = written.per_run
     worst = {(row[0], row[1]): row[table.header.index("worst case")] for row in table.rows}
     gain = 100 * verdict.rows["best"].comparison.difference

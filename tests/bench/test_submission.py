@@ -16,7 +16,7 @@ from ams_adapters.weights import load_model
 from ams_bench.runs.folder import Run
 from ams_bench.runs.results import stored_results
 from ams_bench.shipping.submission import architecture_name
-from support import digits
+from support import digits, slow
 from terminal import SMALL, digit_arrays
 
 ARRAYS = digit_arrays(200, 1000)
@@ -61,7 +61,7 @@ def test_what_departs_from_the_protocol_is_neither_ranked_nor_exported(ams, chan
     assert "would rank" not in Path("report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("model", ["small", "timm/test_resnet"])
+@pytest.mark.parametrize("model", ["small", slow("timm/test_resnet")])
 def test_a_comparable_result_is_ranked_and_exports_a_loader_that_needs_none_of_our_code(ams, model):
     result = as_if_standard(ams, f"--set model={model}", with_test_images_in_training(1))  # as CIFAR has duplicates
     assert leaderboard.rank(result.evaluation, "cifar10")[0] == 2  # between 73.71 and 73.10

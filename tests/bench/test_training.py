@@ -10,7 +10,7 @@ from ams_addon.training import Trainer
 from ams_bench.recipes.pieces import catalogue
 from ams_bench.runs.folder import Run
 from ams_bench.training.job import train
-from support import force_bf16, quick_config, same_state
+from support import force_bf16, quick_config, same_state, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:No teacher")
 NETWORKS = ("wrn34", "vgg16", "vit")
@@ -37,7 +37,7 @@ def generated(digits_file):
     return digits_file.with_name("generated.npz")
 
 
-@pytest.mark.parametrize("recipe", COMBINATIONS)
+@pytest.mark.parametrize("recipe", [slow(name) if f"{name}-ams" in COMBINATIONS else name for name in COMBINATIONS])
 def test_each_combination_trains_and_resumes_to_the_same_bits(recipe, digits_file, generated, tmp_path, monkeypatch):
     force_bf16(monkeypatch, COMBINATIONS.index(recipe) % 2 == 0)
     more = ["epochs=4", "train_images=60", "batch_size=30", "accelerate=true", "forgetting.stages=2"]
@@ -106,7 +106,8 @@ def test_a_folder_that_holds_something_else_is_refused_and_left_alone(digits_fil
 
 
 @pytest.mark.parametrize(
-    ("recipe", "assignment"), [("cifar10-trades-awp-te-er-ams", "forgetting.stages=2"), ("cifar10-advcl-ams", "seed=5")]
+    ("recipe", "assignment"),
+    [("cifar10-trades-awp-te-er-ams", "forgetting.stages=2"), slow("cifar10-advcl-ams", "seed=5")],
 )
 def test_torchrun(recipe, assignment, digits_file, tmp_path):
     config = quick_config(recipe, digits_file, "epochs=3", assignment)

@@ -14,7 +14,7 @@ from ams_addon.methods import AMSPart, AWPPart
 from ams_addon.runtime import ranks
 from ams_addon.training import Acceleration, Batches, Part, Pool
 from pretend import PretendGPU
-from support import Net, same_state
+from support import Net, same_state, slow
 from terminal import SMALL
 from trainers import X, Y, trainer_for
 
@@ -75,7 +75,7 @@ def build(num_classes):
 """
 
 
-@pytest.mark.parametrize("failure", ["raise ZeroDivisionError", "os.kill(os.getpid(), signal.SIGKILL)"])
+@pytest.mark.parametrize("failure", ["raise ZeroDivisionError", slow("os.kill(os.getpid(), signal.SIGKILL)")])
 def test_a_rank_that_fails_ends_the_others_without_a_launcher(failure, digits_file, tmp_path):
     (tmp_path / "net.py").write_text(FAILING_MODEL.format(failure=failure))
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -18,7 +18,8 @@ from PIL import Image
 from ams_addon.training import LogLine
 from ams_bench.output.tables import printable
 
-_COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #555555 #882255 #999933 #332288".split()
+COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #555555 #882255 #999933 #332288".split()
+GREY = "#c8ccd2"
 _PALE_BLUE = "#b9d7ea"
 _STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a run's name is not TeX
@@ -27,7 +28,7 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
     "legend.frameon": False,
 }
 
@@ -53,11 +54,23 @@ def lines(panels: Sequence[Panel]) -> str:
         for axis, panel in zip(axes, panels, strict=True):
             points = [np.reshape(panel.series.get(name, []), (-1, 2)) for name in names]
             handles = [axis.plot(*each.T, marker="." if len(each) < 25 else None)[0] for each in points]
-            axis.set(title=panel.title, xlabel=panel.x_label)
-            axis.grid(alpha=0.25)
-            if panel.x_label == "epoch":
-                axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+            _label_axes(axis, panel)
         figure.legend(handles, list(map(_label, names)), loc="outside lower center", ncols=min(len(names), 3))
+        return _svg(figure)
+
+
+def chart(panel: Panel, colours: Mapping[str, str], *, mark_ends: bool = False) -> str:
+    """One panel, narrow enough for a phone, without a legend. A line that has no colour is grey, behind the others."""
+    with _figure(1, width=3.5, height=2.8) as (figure, (axis,)):
+        for name, points in panel.series.items():
+            is_short = len(points) < 25 and name in colours
+            (line,) = axis.plot(*np.reshape(points, (-1, 2)).T, "-", marker="." if is_short else None, markersize=4)
+            line.set(
+                color=colours.get(name, GREY), zorder=2 + (name in colours), linewidth=0.7 + 0.6 * (name in colours)
+            )
+            if mark_ends:
+                axis.scatter(*points[-1], s=40, color=line.get_color(), zorder=line.get_zorder())
+        _label_axes(axis, panel)
         return _svg(figure)
 
 
@@ -72,18 +85,6 @@ def against_time(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
         return _svg_text(figure)
 
 
-def trade_off(paths: Mapping[str, Sequence[Sequence[float]]]) -> str:
-    """Each run's (clean, robust) accuracies, joined in the order of its epochs."""
-    with _figure(1, width=7, height=3.8 + 0.18 * (len(paths) // 3)) as (figure, (axis,)):
-        for name, points in paths.items():
-            (line,) = axis.plot(*np.reshape(points, (-1, 2)).T, marker=".", linewidth=1, alpha=0.7, label=_label(name))
-            axis.scatter(*points[-1], s=60, color=line.get_color(), zorder=3)
-        axis.set(xlabel="validation clean accuracy (%)", ylabel="validation PGD-20 accuracy (%)")
-        axis.grid(alpha=0.25)
-        figure.legend(axis.lines, list(map(_label, paths)), loc="outside lower center", ncols=min(len(paths), 3))
-        return _svg(figure)
-
-
 def teacher_shares(history: Sequence[LogLine]) -> str | None:
     """Each teacher's share of the weight by epoch, if the log has those."""
     # In a version 1 log, LwF's list of teachers may stand in the place of AMS's.
@@ -94,10 +95,10 @@ def teacher_shares(history: Sequence[LogLine]) -> str | None:
     teachers = sorted({teacher for each in shares for teacher in each})
     heights = [[100 * each.get(teacher, 0) for each in [*shares, shares[-1]]] for teacher in teachers]
     edges = np.array([*(line["epoch"] for line in taught), taught[-1]["epoch"] + 1]) - 0.5
-    with _figure(1, width=5.2, height=2.6) as (figure, (axis,)):
+    with _figure(1, width=3.5, height=2.8) as (figure, (axis,)):
         scale = matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(0, teachers[-1]), "viridis")
         axis.stackplot(edges, heights, colors=scale.to_rgba(np.array(teachers)), step="post", linestyle="-")
-        axis.set(title="Each teacher's share of the weight (%)", xlabel="epoch", ylim=(0, 100), xlim=edges[[0, -1]])
+        axis.set(title="Teachers' shares of the weight (%)", xlabel="epoch", ylim=(0, 100), xlim=edges[[0, -1]])
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
         figure.colorbar(scale, ax=axis, label="snapshot's epoch", ticks=MaxNLocator(integer=True))
         return _svg(figure)
@@ -105,8 +106,8 @@ def teacher_shares(history: Sequence[LogLine]) -> str | None:
 
 def per_class(classes: Sequence[str], clean: np.ndarray, robust: np.ndarray) -> str:
     """Each class's clean and robust accuracy: as named bars, or for many classes in order of robustness."""
-    layers = ((100 * clean, _PALE_BLUE), (100 * robust, _COLOURS[0]))
-    with _figure(1, width=5.2, height=2.6) as (figure, (axis,)):
+    layers = ((100 * clean, _PALE_BLUE), (100 * robust, COLOURS[0]))
+    with _figure(1, width=3.5, height=2.8) as (figure, (axis,)):
         if len(classes) <= 20:
             handles = [axis.bar(range(len(heights)), heights, color=colour) for heights, colour in layers]
             axis.set_xticks(range(len(classes)), [_label(name)[:14] for name in classes], rotation=35, ha="right")
@@ -115,7 +116,7 @@ def per_class(classes: Sequence[str], clean: np.ndarray, robust: np.ndarray) -> 
             handles = [axis.stairs(heights[order], fill=True, color=colour) for heights, colour in layers]
             axis.set_xlabel("classes, least robust first")
         axis.set(title="Accuracy per class (%)", ylim=(0, 100))
-        figure.legend(handles, ["clean", "robust"], loc="outside right center")
+        figure.legend(handles, ["clean", "robust"], loc="outside lower center", ncols=2)
         return _svg(figure)
 
 
@@ -143,7 +144,7 @@ def embedding(stages: Sequence[tuple[np.ndarray, np.ndarray]]) -> str | None:
     with _figure(len(stages), height=2.2) as (figure, axes):
         for stage, (axis, piece, (_, labels)) in enumerate(zip(axes, pieces, stages, strict=True), 1):
             axis.scatter(*points.T, s=3, c="#e6e6e6", linewidths=0, rasterized=True)
-            axis.scatter(*piece.T, s=6, c=[_COLOURS[label % len(_COLOURS)] for label in labels], linewidths=0)
+            axis.scatter(*piece.T, s=6, c=[COLOURS[label % len(COLOURS)] for label in labels], linewidths=0)
             axis.set_title(f"stage {stage}")
             axis.set_axis_off()
         return _svg(figure)
@@ -162,6 +163,13 @@ def _figure(panels: int, *, width: float = 10.5, height: float = 3.0) -> Iterato
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure, figure.subplots(1, panels, squeeze=False)[0]
+
+
+def _label_axes(axis: Any, panel: Panel) -> None:
+    axis.set(title=panel.title, xlabel=panel.x_label)
+    axis.grid(alpha=0.25)
+    if panel.x_label == "epoch":
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _svg(figure: Figure) -> str:

@@ -17,18 +17,18 @@ from ams_addon.storage.files import write_file
 from ams_bench.output.files import check_replaceable
 from ams_bench.output.progress import duration, say
 from ams_bench.output.tables import SUFFIXES, Table, check_table_path
-from ams_bench.report import figures
+from ams_bench.report import curves, figures
 from ams_bench.report.accuracy import SIGNATURE, accuracy_table
 from ams_bench.report.pairing import verdicts
 from ams_bench.report.seeds import has_repetitions, table_over_seeds
 from ams_bench.report.summary import RunSummary, summarise
-from ams_bench.report.trade_off import path_of
 from ams_bench.report.verdict import Verdict
 from ams_bench.runs.folder import Run
 from ams_bench.runs.forgetting import ForgettingRecord, load_forgetting
 
 _PAGE_SUFFIXES = (".html", ".htm")
 _PAGE_SIGNATURE = ["<title>Did AMS help?</title>"]
+_UNFOLDED_RUNS = 4
 _EMBEDDED_RUNS = 4  # t-SNE takes seconds a run
 
 
@@ -110,9 +110,8 @@ def _render(report: Report, failures: Mapping[str, str]) -> str:
         failures=failures,
         tables={title: _table(table) for title, table in tables.items() if table is not None and table.rows},
         attacks=list(dict.fromkeys(attack for evaluation in evaluations for attack in evaluation.attacks.items())),
-        training=_training_curves(summaries),
-        trade_off=_trade_off(summaries),
-        strength=_strength_curves(summaries),
+        curves={"Training": curves.training(summaries), "Stronger attacks": curves.strength(summaries)},
+        unfolded=len(summaries) <= _UNFOLDED_RUNS,
         runs=[_details(summary, embed=position < _EMBEDDED_RUNS) for position, summary in enumerate(summaries)],
         credit=leaderboard.CREDIT,
     )
@@ -121,42 +120,6 @@ def _render(report: Report, failures: Mapping[str, str]) -> str:
 def _table(table: Table) -> dict[str, Any]:
     downloads = {suffix: figures.data_uri(text.encode(), "text/plain") for suffix, text in table.files().items()}
     return {"lines": table.formatted(), "left": table.left_aligned(), "downloads": downloads}
-
-
-def _training_curves(summaries: Sequence[RunSummary]) -> str | None:
-    def panel(title: str, key: str, scale: float) -> figures.Panel:
-        logs: dict[str, Any] = {summary.name: summary.history for summary in summaries}
-        series = {
-            name: [(line["epoch"], scale * line[key]) for line in log if key in line] for name, log in logs.items()
-        }
-        return figures.Panel(title, "epoch", {name: points for name, points in series.items() if points})
-
-    panels = [
-        panel("Validation PGD-20 accuracy (%)", "val_pgd20", 100),
-        panel("Validation clean accuracy (%)", "val_clean", 100),
-        panel("Training loss", "loss", 1),
-    ]
-    panels = [each for each in panels if each.series]
-    return figures.lines(panels) if panels else None
-
-
-def _trade_off(summaries: Sequence[RunSummary]) -> str | None:
-    paths = {each.name: [(100 * point.clean, 100 * point.robust) for point in path_of(each)] for each in summaries}
-    validated = {name: points for name, points in paths.items() if points}
-    return figures.trade_off(validated) if validated else None
-
-
-def _strength_curves(summaries: Sequence[RunSummary]) -> str | None:
-    curves: dict[str, dict[str, list[list[float]]]] = {}
-    for summary in summaries:
-        for result in filter(lambda each: each.curves, summary.results):
-            curves.setdefault(f"{summary.name} ({result.checkpoint})", result.curves)
-
-    def panel(kind: str) -> figures.Panel:
-        series = {name: [(x, 100 * share) for x, share in each[kind]] for name, each in curves.items()}
-        return figures.Panel(f"PGD accuracy by {kind} (%)", kind, series)
-
-    return figures.lines([panel("radius"), panel("steps")]) if curves else None
 
 
 def _details(summary: RunSummary, *, embed: bool) -> dict[str, Any]:

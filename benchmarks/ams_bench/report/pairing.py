@@ -11,14 +11,18 @@ from ams_bench.report.verdict import Pair, Verdict, judge_ams, judge_two_models
 
 
 def verdicts(summaries: Sequence[RunSummary], against: Path | None = None) -> list[Verdict]:
-    """One on AMS for each setting that has a baseline. Else, for two runs or `against` one, those of the models."""
+    """One on AMS for each setting that has a baseline, and one for each run `against` the named one.
+
+    Two runs that get neither are set against each other.
+    """
     classifiers = [summary for summary in summaries if not summary.run.config.pretrains]
     if against is not None:
         baseline = next((each for each in classifiers if each.run.folder.resolve() == against.resolve()), None)
         if baseline is None:
             raise UserError(f"--against takes the run of one classifier, and {against} is not that.")
-        return [_judge_pair(baseline, other) for other in classifiers if other is not baseline]
-    on_ams = _ams_verdicts([summary for summary in classifiers if not summary.run.record.imported])
+        others = [summary for summary in classifiers if summary is not baseline]
+        return _ams_verdicts(others) + [_judge_pair(baseline, other) for other in others]
+    on_ams = _ams_verdicts(classifiers)
     return [_judge_pair(*classifiers)] if len(summaries) == len(classifiers) == 2 and not on_ams else on_ams
 
 
@@ -28,6 +32,7 @@ def _judge_pair(*pair: RunSummary) -> Verdict:
 
 
 def _ams_verdicts(summaries: Sequence[RunSummary]) -> list[Verdict]:
+    summaries = [summary for summary in summaries if not summary.run.record.imported]
     baselines = defaultdict(list)
     for summary in sorted(summaries, key=lambda each: (not each.run.finished, not each.results)):
         if not summary.has_ams:

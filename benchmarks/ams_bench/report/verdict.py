@@ -1,6 +1,6 @@
 """The answer for pairs of runs, from the very figures that the table shows; or the reason why there is none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ams_addon.contract.errors import UserError, listed
@@ -15,8 +15,8 @@ from ams_bench.runs.results import OVERLAP_THAT_BARS_A_VERDICT, Result, Setting
 
 Pair = tuple[RunSummary, RunSummary]
 
-_OF_A_CHECKPOINT = {"better": "more robust", "worse": "less robust", "neutral": "not measurably different"}
-_OF_THE_METHOD = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference to"}
+_OF_A_MODEL = {"better": "more robust", "worse": "less robust", "neutral": "not measurably more or less robust"}
+_OF_THE_METHOD = {"better": "helped", "worse": "hurt", "neutral": "made no measurable difference"}
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,10 @@ def judge_ams(pairs: Sequence[Pair]) -> Verdict:
         return verdict
     outcomes = verdict.outcomes.items()
     if len(pairs) == 1:
-        clauses = [f"the {checkpoint} checkpoint with AMS is {_OF_A_CHECKPOINT[each]}" for checkpoint, each in outcomes]
-        verdict.sentence = f"In these two runs, {', and '.join(clauses)}."
+        verdict.sentence = f"The run with AMS is {_in_words(verdict, _OF_A_MODEL)}."
         verdict.basis += " With one seed this describes these checkpoints, not the method."
     else:
-        clauses = [f"{_OF_THE_METHOD[each]} the {checkpoint} checkpoint" for checkpoint, each in outcomes]
-        verdict.sentence = f"Over {len(pairs)} seeds, AMS {', and '.join(clauses)}."
+        verdict.sentence = f"Over {len(pairs)} seeds, AMS {_in_words(verdict, _OF_THE_METHOD)}."
     gained = [checkpoint for checkpoint, each in outcomes if each == "better"]
     verdict.reservations += filter(None, (matched_by_the_baseline(pairs, checkpoint) for checkpoint in gained))
     unknown = dict.fromkeys(name for pair in pairs for summary in pair for name in summary.unknown_inputs())
@@ -94,14 +92,17 @@ def judge_two_models(pair: Pair, differences: Sequence[str]) -> Verdict:
     """Is the second more robust than the first? `differences` say, in words, what sets them apart."""
     verdict = _judge([pair], None)
     if verdict.rows:
-        name = pair[1].name
-        clauses = [
-            f"{name}'s {checkpoint} checkpoint is {_OF_A_CHECKPOINT[each]}"
-            for checkpoint, each in verdict.outcomes.items()
-        ]
-        verdict.sentence = f"Of these two models, {', and '.join(clauses)}."
+        verdict.sentence = f"Beside “{pair[0].name}”, “{pair[1].name}” is {_in_words(verdict, _OF_A_MODEL)}."
         verdict.basis += f" What differs: {'; '.join(differences) or 'nothing that their records hold'}."
     return verdict
+
+
+def _in_words(verdict: Verdict, words: Mapping[str, str]) -> str:
+    """Checkpoints are named only where they disagree, or where one has no verdict."""
+    outcomes = verdict.outcomes
+    if len(set(outcomes.values())) == 1 and set(outcomes) >= set(verdict.judged[0].run.checkpoints):
+        return words[verdict.outcome]
+    return ", and ".join(f"{words[each]} at the {checkpoint} checkpoint" for checkpoint, each in outcomes.items())
 
 
 def _judge(pairs: Sequence[Pair], obstacle: str | None) -> Verdict:

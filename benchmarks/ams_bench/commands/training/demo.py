@@ -4,11 +4,11 @@ from pathlib import Path
 
 from ams_bench.commands.options import Out, resumable
 
-_RUNS = {"without-ams": "digits-pgd", "with-ams": "digits-pgd-ams"}
+_RUNS = {"undefended": "digits-standard", "without-ams": "digits-pgd", "with-ams": "digits-pgd-ams"}
 
 
 def command(out: Out = Path("runs/demo")) -> None:
-    """Train with and without AMS on embedded digits, attack both, and report. Works offline."""
+    """Train on digits undefended, adversarially, and with AMS too. Attack all three, and report. Works offline."""
     from ams_bench.evaluating.request import EvaluationRequest
     from ams_bench.evaluating.targets import evaluate_run
     from ams_bench.recipes.pieces import read_recipe
@@ -21,4 +21,4 @@ def command(out: Out = Path("runs/demo")) -> None:
         for name, recipe in _RUNS.items():
             run = train(configure(read_recipe(recipe), out / name), out / name)
             evaluate_run(run, EvaluationRequest(attacks=("pgd20", "cw20", "fast")))
-    show_report([out / name for name in _RUNS], out / "report.html")
+    show_report([out / name for name in _RUNS], out / "report.html", against=out / "undefended")
