@@ -55,7 +55,6 @@ TUNED_ON = {
     "resnet2b": Member("cifar10", SMALL),
     "pgd": Member("cifar10", USUAL, "pgd", SHORT),
     "cifar100": Member("cifar100", USUAL, "pgd", f"{SHORT} epochs=8"),
-    "l2": Member("cifar10", L2, "pgd-l2", f"{SHORT} eps=0.5"),
     "collapsed": Member("cifar10", SMALL, "pgd", f"{COLLAPSING} epochs=5 seed=1"),
 }
 HELD_BACK = {
