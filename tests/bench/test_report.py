@@ -8,7 +8,7 @@ import pytest
 
 from ams_bench.evaluating.request import EvaluationRequest
 from ams_bench.evaluating.targets import evaluate_run
-from ams_bench.report import curves
+from ams_bench.report import curves, figures
 from ams_bench.report.page import write_report
 from ams_bench.training.job import train
 from support import quick_config
@@ -72,6 +72,11 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
         "were broken",
     ):
         assert section in source
+
+
+def test_the_axis_of_time_has_plain_numbers():
+    drawn = figures.against_time({"a": [(40, 30), (6000, 35)]})
+    assert ">1,000<" in drawn and "mathdefault" not in drawn
 
 
 def test_of_many_settings_the_most_robust_get_a_colour_and_seeds_share_one():

@@ -12,7 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
 from ams_addon.training import LogLine
@@ -80,6 +80,9 @@ def against_time(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
         for name, points in series.items():
             axis.plot(*np.reshape(points, (-1, 2)).T, marker="o", markersize=4, label=_label(name))
         axis.set(xscale="log", xlabel="seconds of training", ylabel="robust accuracy, %")
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.xaxis.set_major_formatter("{x:,g}")  # the default is TeX, which is switched off
+        axis.xaxis.set_minor_formatter("")
         axis.grid(alpha=0.25)
         axis.legend()
         return _svg_text(figure)
