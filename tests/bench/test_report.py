@@ -136,7 +136,7 @@ def test_seeds_share_a_row_with_their_mean_and_the_gain(runs, tmp_path):
 
 def test_any_two_runs_get_a_verdict_that_says_what_else_differs(runs, tmp_path):
     (verdict,) = report(runs, ["base-1", "ams"], tmp_path / "a.tex").verdicts
-    assert "ams's best checkpoint is" in verdict.sentence and "AMS" not in verdict.sentence
+    assert "“ams” is" in verdict.sentence and "AMS" not in verdict.sentence
     assert "seed is 0 against 1" in verdict.basis and "parts is ams against none" in verdict.basis
     folders = [runs[name].folder for name in ("ams", "ams-1")]
     against = write_report(folders, tmp_path / "b.md", against=runs["base-1"].folder).verdicts
