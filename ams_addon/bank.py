@@ -1,6 +1,5 @@
 """When to snapshot the model, and the teachers that result."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ams_addon.contract.options import Count, checked
 from ams_addon.isolation import uncompiled
 from ams_addon.modules import unwrap
 from ams_addon.runtime import memory, ranks
+from ams_addon.runtime.graphs import GraphedTeachers
 from ams_addon.storage.files import check_version
 from ams_addon.teachers.copying import ModelFactory
 from ams_addon.teachers.rota import Rota
@@ -33,6 +33,7 @@ class StageTeacherBank:
         teachers_per_step: each call runs only this many, in turn.
         dtype: `torch.bfloat16` or `torch.float16` stores and runs teachers in half precision.
         offload: keep teachers on the CPU and bring them over one at a time.
+        graph: on a GPU, replay the teachers' passes from CUDA graphs, once a replay has been seen to equal the pass.
         factory: builds a fresh model, for one that cannot be copied.
         select: the index, key or function that finds the logits in a tuple or dict output.
         runner: `runner(teacher, inputs)` calls a teacher, for a trainer that compiles that call.
@@ -53,6 +54,7 @@ class StageTeacherBank:
         teachers_per_step: Count | None = None,
         dtype: torch.dtype | None = None,
         offload: bool = False,
+        graph: bool = True,
         factory: ModelFactory | None = None,
         select: Selector = None,
         runner: Runner = call_model,
@@ -64,6 +66,7 @@ class StageTeacherBank:
         self._setup = TeacherSetup(self.model, dtype, offload, factory, select, runner)
         self._teachers: dict[int, Teacher] = {}
         self._rota = Rota(teachers_per_step)
+        self._graphs = GraphedTeachers() if graph else None
         self._logits_shape: torch.Size | None = None
         self._teacher_bytes = self._snapshot().nbytes  # a model that cannot be copied fails here
 
@@ -81,8 +84,7 @@ class StageTeacherBank:
 
     def seat_next_teachers(self) -> None:
         """For a step in a CUDA graph: before each, move those whose turn it is into the memory that calls read."""
-        on_device = replace(self._setup, offload=False)
-        self._rota.seat(list(self._teachers.values()), self.epoch, lambda: Teacher(on_device, leave_out=[self]))
+        self._rota.seat(list(self._teachers.values()), self.epoch, lambda: Teacher(self._setup.on_device(), [self]))
 
     def end_epoch(self) -> None:
         """Count an epoch, and take a snapshot if it ends a stage. Call it on every rank."""
@@ -131,7 +133,14 @@ class StageTeacherBank:
                 self._logits_shape = self._snapshot()(x).shape[1:]
             batch = first_tensor(x)
             return torch.empty(0, len(batch), *self._logits_shape, device=batch.device)
-        logits = [teacher(x) for teacher in self._rota.on_duty(list(self._teachers.values()), self.epoch)]
+        everyone = list(self._teachers.values())
+        on_duty = self._rota.on_duty(everyone, self.epoch)
+        for teacher in on_duty:
+            teacher.follow_student()
+        if self._graphs and self._graphs.can_replay(x):
+            logits = self._graphs(on_duty, everyone, first_tensor(x))
+        else:
+            logits = [teacher(x) for teacher in on_duty]
         if len({each.shape for each in logits}) > 1:
             raise UserError("The teachers' outputs differ in shape. If the head was replaced, start a new bank.")
         return torch.stack(logits)

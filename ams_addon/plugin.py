@@ -47,7 +47,7 @@ class AMS:
         select: the index, key or function that finds the logits in a tuple or dict output.
         watch: look on as the model is called, so that `add_to` can find the adversarial batch and its logits.
         check: False skips the checks of each batch, and the warnings about `end_epoch()` and about resuming.
-        bank_options: `max_teachers`, `teachers_per_step`, `dtype`, `offload` and `factory`; see `StageTeacherBank`.
+        bank_options: those of `StageTeacherBank`, such as `teachers_per_step`, `max_teachers` and `dtype`.
 
     Example:
         ams = AMS(model, epochs=200)

@@ -13,7 +13,7 @@ from ams_addon.contract.errors import UserError, first_line, unknown
 from ams_addon.contract.options import Count, Positive, check_fields
 from ams_addon.isolation import forked_randomness
 from ams_addon.networks.base import Normalise
-from ams_addon.networks.catalogue import BUILDERS, WIDE_NAME, build_network
+from ams_addon.networks.catalogue import BUILDERS, WIDE_NAME, build_network, is_network
 from ams_addon.networks.wrapped import Wrapped
 
 __all__ = ["NETWORKS", "ModelSpec"]
@@ -29,8 +29,8 @@ class ModelSpec:
     """All that is needed to build a network again.
 
     Args:
-        name: one of `NETWORKS`, any `wrn-DEPTH-WIDTH[-swish]`, `timm/NAME`, `hf/NAME`, or your own function of the
-            number of classes, as `mine.py:build` or `pkg.module:build`.
+        name: one of `NETWORKS`, any `wrn-DEPTH-WIDTH[-swish]`, `sprinter-WIDTH`, `timm/NAME`, `hf/NAME`, or your own
+            function of the number of classes, as `mine.py:build` or `pkg.module:build`.
         classes: the number of logits.
         image_size: the images' longer side; a signal's length; 1 for feature vectors.
         channels: 1 or 3; a signal's channels; a vector's features.
@@ -180,7 +180,7 @@ class ModelSpec:
             check_name(self.timm_name)
         elif self.origin == "ours" and self.name.endswith(".py"):
             raise UserError(f"Name the function that builds the model too, as in {self.name}:build")
-        elif self.origin == "ours" and self.name not in BUILDERS and not WIDE_NAME.fullmatch(self.name):
+        elif self.origin == "ours" and not is_network(self.name):
             raise unknown("model", self.name, NETWORKS)
 
     def _check_depth(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ams_addon.contract.errors import UserError
@@ -31,6 +32,8 @@ class AMSPart(Part, key="ams"):
         averaged: snapshot the averaged weights instead of the live ones.
         offload: keep teachers on the CPU.
         teachers_per_step: distil from only this many in each step, in turn.
+        clean: teachers see the clean image, where the paper shows them the adversarial one.
+        ramp: λ rises linearly over the epochs, and reaches `weight` in the last.
     """
 
     weight: NonNegative = 0.5
@@ -42,6 +45,8 @@ class AMSPart(Part, key="ams"):
     averaged: bool = False
     offload: bool = False
     teachers_per_step: Count | None = None
+    clean: bool = False
+    ramp: bool = False
 
     traits = Traits(needs_labels=False, needs_attack=True, passes=4.5, staged=True)
 
@@ -61,9 +66,16 @@ class AMSPart(Part, key="ams"):
             max_teachers=self.max_teachers,
             teachers_per_step=self.teachers_per_step,
             offload=self.offload,
+            graph=False,  # the step has its own
             dtype=step.engine.half,
             runner=step.engine.run,
         )
+        self._share_of_weight = torch.ones((), device=step.device)  # there, so that a CUDA graph sees it change
+
+    def begin_epoch(self) -> None:
+        """Climb the ramp."""
+        if self.ramp:
+            self._share_of_weight.fill_(self.step.epoch / self.step.epochs)
 
     def passes(self) -> float:
         """Fewer with fewer teachers."""
@@ -83,12 +95,14 @@ class AMSPart(Part, key="ams"):
         if not self.weight:
             return
         given = self.step.objective.distillation_inputs(result)
+        inputs = given.clean_inputs if self.clean else given.inputs
+        if inputs is None:
+            raise UserError(f"Teachers cannot see the clean image under {self.step.objective.key}. Set clean to false.")
         if not len(self.ams.bank):
-            self.ams.bank(given.inputs)  # its first call tries a snapshot
+            self.ams.bank(inputs)  # its first call tries a snapshot
             return
-        result.terms[self.key] = given.weight * self.ams.loss(
-            given.inputs, given.logits, given.labels, heads=given.heads
-        )
+        term = given.weight * self.ams.loss(inputs, given.logits, given.labels, heads=given.heads)
+        result.terms[self.key] = self._share_of_weight * term
         if self.reweight and not self.teachers_per_step:
             result.metrics["teacher_share"] = self._teacher_shares(given)
 

@@ -9,16 +9,19 @@ _GRID = 2  # the head sees where a feature is, which robust features depend on
 
 
 class Sprinter(Network):
-    """Patches, then two stages that each halve the image and add a residual convolution. SiLU throughout."""
+    """Patches, then two stages that each halve the image and add a residual convolution. SiLU throughout.
 
-    def __init__(self, classes: int, channels: int, image_size: int) -> None:
+    `width` is the patches' number of channels, which each stage doubles.
+    """
+
+    def __init__(self, classes: int, channels: int, image_size: int, width: int = 32) -> None:
         super().__init__()
         patch = 2 if image_size > 16 else 1
-        self.body = nn.Sequential(_layer(nn.Conv2d(channels, 32, patch, stride=patch, bias=False)))
-        for inputs, outputs in ((32, 64), (64, 128)):
+        self.body = nn.Sequential(_layer(nn.Conv2d(channels, width, patch, stride=patch, bias=False)))
+        for inputs, outputs in ((width, 2 * width), (2 * width, 4 * width)):
             self.body.append(_layer(conv3x3(inputs, outputs, stride=2)))
             self.body.append(_Residual(outputs))
-        self.linear = nn.Linear(128 * _GRID**2, classes)
+        self.linear = nn.Linear(4 * width * _GRID**2, classes)
 
     def encode(self, x: Tensor) -> Tensor:
         """The mean of each feature in each quarter of the image."""

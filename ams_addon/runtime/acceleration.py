@@ -14,7 +14,7 @@ from ams_addon.contract.options import check_fields
 from ams_addon.isolation import autograd_enabled, forked_randomness
 from ams_addon.modules import set_memory_format
 from ams_addon.runtime.engine import Engine
-from ams_addon.runtime.hardware import half_precision, has_fast_bf16
+from ams_addon.runtime.hardware import half_precision
 from ams_addon.teachers.copying import frozen_copy
 from ams_addon.teachers.verifying import verify_independent
 
@@ -70,7 +70,9 @@ class Acceleration:
 
     def continuing(self, earlier: "Acceleration", device: torch.device) -> "Acceleration":
         """For a resumed run: the `earlier` choices, if `device` has their precision. A graph changes no result."""
-        return self if earlier.bf16 and not has_fast_bf16(device) else replace(earlier, graph=self.graph)
+        fastest = half_precision(device)
+        has_it = earlier.half in (None, fastest) or (earlier.fp16 and fastest is not None and device.type == "cuda")
+        return replace(earlier, graph=self.graph) if has_it else self
 
     def engine(self, model: nn.Module, batch_size: int = 0) -> Engine:
         """An engine that runs `model` with these speed-ups. Only batches of `batch_size` are compiled."""

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,10 @@ class TeacherSetup:
         """Where teachers are kept between calls."""
         return torch.device("cpu") if self.offload else first_float_tensor(self.student).device
 
+    def on_device(self) -> "TeacherSetup":
+        """The same, for a teacher that is never offloaded."""
+        return replace(self, offload=False)
+
 
 class Teacher:
     """Owns one frozen copy of the student, as it is now, in `module`. Its first call verifies the copy.
@@ -64,7 +68,6 @@ class Teacher:
     def __call__(self, inputs: Inputs) -> Tensor:
         """The teacher's logits, [batch, classes], in at least float32 and without gradient."""
         with torch.inference_mode(mode=False), torch.no_grad(), _outside_parametrize_cache():
-            self._follow_student()
             if self._weights_change:  # the model may cache what it derives from them
                 set_mode(self.module, training=False)
             if not self._verified:
@@ -86,8 +89,9 @@ class Teacher:
         copy_tensors(tensors_of(self.module), tensors_of(other.module), non_blocking=True)
         self._weights_change = True
 
-    def _follow_student(self) -> None:
-        """The student may have been moved or cast since the snapshot."""
+    @torch.inference_mode(mode=False)
+    def follow_student(self) -> None:
+        """Move and cast it as the student has been since the snapshot."""
         student = first_float_tensor(self._setup.student)
         own = next(itertools.chain(self.module.parameters(), self.module.buffers()), student)
         if self._setup.dtype is None and own.is_floating_point() and own.dtype != student.dtype:

@@ -91,13 +91,17 @@ class Result:
 
 @dataclass
 class DistillationInputs:
-    """Where distillation attaches to an objective. All but `weight` are the arguments of `AMS.loss`."""
+    """Where distillation attaches to an objective: the arguments of `AMS.loss`, and a factor on its term.
+
+    `clean_inputs` are `inputs` before the attack, where the objective has those.
+    """
 
     inputs: Tensor
     logits: Tensor
     labels: Tensor
     heads: list[int] | None = None
     weight: float = 1.0
+    clean_inputs: Tensor | None = None
 
 
 @dataclass
@@ -271,7 +275,8 @@ class Objective(Part):
 
     def distillation_inputs(self, result: Result) -> DistillationInputs:
         """What teachers see, and the student's logits for it."""
-        return DistillationInputs(result.batch["x_adv"], result.outputs["logits_adv"], result.batch.labels)
+        batch = result.batch
+        return DistillationInputs(batch["x_adv"], result.outputs["logits_adv"], batch.labels, clean_inputs=batch.x)
 
     def clean_logits(self, result: Result) -> Tensor:
         """The training-mode output on the clean batch, at the cost of a pass only if there has been none."""

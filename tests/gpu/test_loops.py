@@ -1,5 +1,7 @@
 """AMS and the attacks in other people's loops, on a pretend GPU."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from ams_adapters.art import with_ams
 from ams_adapters.lightning import AMSCallback
 from ams_adapters.timm import create_model
 from ams_adapters.torchattacks import wrap_attack
-from ams_addon import AMS, UserError
+from ams_addon import AMS, StageTeacherBank, UserError
 from ams_addon.attacks import NFGSM, PGD, ThreatModel
 from hosts import ART_TRAINERS, EPS, Module, classifier, lightning_fit
 from pretend import PretendGPU
@@ -34,8 +36,35 @@ def test_after_its_first_steps_the_loss_reads_nothing(options, card):
         ams = AMS(model, interval=1, **options)
         for _ in range(3):
             ams.end_epoch()
-            waits = [waits_in(gpu, lambda: ams.loss(x, model(x), y).backward()) for _ in range(5)]
+            waits = [waits_in(gpu, lambda: ams.loss(x, model(x), y).backward()) for _ in range(15)]
         assert not waits[-1] or (card == "mps" and options)  # whose memory cannot be pinned
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": True}, {"teachers_per_step": 1}, {"max_teachers": 2}], ids=str)
+def test_teachers_are_replayed_to_the_eager_bits(options, caplog):
+    with PretendGPU() as gpu:
+        model = Net().cuda()
+        eager, replayed = (StageTeacherBank(model, 1, graph=on, **options) for on in (False, True))
+        for epoch in range(3):
+            model(X[epoch::3].cuda())  # moves BatchNorm's statistics
+            eager.end_epoch()
+            replayed.end_epoch()
+            assert all(torch.equal(eager(x), replayed(x)) for x in X.cuda().split(8))
+        x, launches, replays = X[:8].cuda(), gpu.kernels, gpu.replays
+        count = len(replayed(x))
+        assert gpu.replays - replays == count and gpu.kernels - launches <= 2 * count + 1 and not caplog.text
+        assert len(copy.deepcopy(replayed)(x)) == count
+
+
+def test_replayed_teachers_follow_a_cast_of_the_student():
+    with PretendGPU():
+        model, x = Net().cuda(), X[:8].cuda()
+        bank = StageTeacherBank(model, 1)
+        bank.end_epoch()
+        before = [bank(x) for _ in range(6)][-1]
+        model.double()
+        after = [bank(x.double()) for _ in range(6)][-1]
+        assert after.dtype == torch.float64 and torch.allclose(after.float(), before, atol=1e-5)
 
 
 def test_a_stray_label_in_a_later_step_is_still_reported():
@@ -97,12 +126,12 @@ def test_a_timm_model_trains_with_a_stock_attack():
             x_adv = attack(x, y)
             ams.loss(x_adv, model(x_adv), y).backward()
 
-        assert not [waits_in(gpu, step) for _ in range(4)][-1]
+        assert not [waits_in(gpu, step) for _ in range(5)][-1]
         assert all(parameter.grad.is_cuda for parameter in model.parameters())
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["madry", "trades", "awp-pgd", "fbf"])
+@pytest.mark.parametrize("kind", ART_TRAINERS)
 def test_arts_fast_attack_gets_its_graph(kind, caplog):
     with PretendGPU() as gpu:
         trainer = with_ams(ART_TRAINERS[kind](classifier(preprocessing=(0, 1)), None), interval=1, fast=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ams_addon import StageTeacherBank
 from ams_addon.methods import AMSPart, AWPPart
 from ams_addon.training import Acceleration, Batches, Pool
 from ams_bench.checking import check_paths
@@ -35,6 +36,18 @@ def test_a_graph_or_its_failure_leaves_the_result_as_it_was(build):
     eager, _ = losses(seeded(build), Acceleration())
     replayed, acceleration = losses(seeded(build), Acceleration(graph=True))
     assert replayed == pytest.approx(eager, rel=0.01) and acceleration.graph == (build is Net)
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": True}, {"teachers_per_step": 1, "dtype": torch.float16}], ids=str)
+def test_replayed_teachers_equal_eager_ones(options, caplog):
+    model = Net().cuda()
+    eager, replayed = (StageTeacherBank(model, 1, graph=on, **options) for on in (False, True))
+    for epoch in range(3):
+        model(X[epoch::3].cuda())  # moves BatchNorm's statistics
+        eager.end_epoch()
+        replayed.end_epoch()
+        assert all(torch.allclose(eager(x), replayed(x), atol=1e-3) for x in X[:300].cuda().split(10))
+    assert not caplog.text
 
 
 def test_every_accelerated_path_agrees_with_the_plain_one():

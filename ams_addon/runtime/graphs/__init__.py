@@ -2,6 +2,7 @@
 
 from ams_addon.runtime.graphs.function import GraphedFunction
 from ams_addon.runtime.graphs.model import GraphedModel
+from ams_addon.runtime.graphs.teachers import GraphedTeachers
 from ams_addon.runtime.graphs.work import Work
 
-__all__ = ["GraphedFunction", "GraphedModel", "Work"]
+__all__ = ["GraphedFunction", "GraphedModel", "GraphedTeachers", "Work"]

@@ -44,20 +44,18 @@ class CollapseCheck:
         """None if the model is sound. All ranks get the same answer, and the run's random state is left alone."""
         x = torch.cat([batch.x for batch in self._recent])[-_IMAGES:]
         y = torch.cat([batch.labels for batch in self._recent])[-_IMAGES:]
-        counts = [len(x)]
+        standing = [torch.ones_like(y, dtype=torch.bool)]
+        # Broken images stay in the batch: cuDNN would tune itself anew for each size.
         with forked_randomness(0), engine.for_attack() as model:
             for each in (attack, PGD(attack.threat, _CHECKING_STEPS)):
-                if len(x):
-                    x, y = _withstanding(model, each, x, y)
-                counts.append(len(x))
-        images, own, stronger = ranks.total(torch.tensor(counts, device=x.device)).tolist()
+                standing.append(standing[-1] & _withstand(model, each, x, y))
+        images, own, stronger = ranks.total(torch.stack(standing).sum(1)).tolist()
         # The second bound keeps a handful of images from raising the alarm.
         is_clear = own - stronger > max(_SMALLEST_GAP * images, 10)
         return Collapse(own / images, stronger / images) if is_clear and stronger < _LARGEST_SHARE_LEFT * own else None
 
 
-def _withstanding(model: Classifier, attack: PGD, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _withstand(model: Classifier, attack: PGD, x: Tensor, y: Tensor) -> Tensor:
     x_adv = attack(model, x, y)
     with torch.no_grad():
-        kept = model(x_adv).argmax(1) == y
-    return x[kept], y[kept]
+        return model(x_adv).argmax(1) == y

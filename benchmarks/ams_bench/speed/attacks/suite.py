@@ -32,7 +32,8 @@ def evaluations(workload: Workload) -> Iterator[Speedup]:
             ours = entries[name]
             theirs = entries[against]
             note = f"{ours.robust} against {theirs.robust} of {len(x)} images robust"
-            note += f"; {ours.passes / len(x):.0f} against {theirs.passes / len(x):.0f} passes an image"
+            if device.type != "cuda":  # a replayed pass goes uncounted
+                note += f"; {ours.passes / len(x):.0f} against {theirs.passes / len(x):.0f} passes an image"
             yield Speedup(_TITLES[name], Timing(ours.seconds), against, Timing(theirs.seconds), note)
 
 
