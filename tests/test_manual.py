@@ -92,14 +92,14 @@ def test_commands_that_need_downloads_a_cluster_or_hours_at_least_parse(words):
         make_config(read_recipe(context.params["recipe"], context.params["assignments"] or []).settings())
 
 
-def follow(page, ams):
-    """Writes the page's titled files, types its `sh` block, and returns what each line printed."""
+def follow(page, ams, shrink=""):
+    """Writes the page's titled files, types its `sh` blocks, and returns what each line printed."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     for name, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', text, re.MULTILINE | re.DOTALL):
         Path(name).write_text(code)
-    (lines,) = (block.splitlines() for name, block in blocks("sh") if name == page)
+    lines = [line for name, block in blocks("sh") if name == page for line in block.splitlines()]
     return [
-        ams(line.removeprefix("ams "))
+        ams(line.removeprefix("ams ") + (shrink if line.startswith("ams sweep") else ""))
         if line.startswith("ams ")
         else subprocess.check_output([sys.executable, *line.split()[1:]], text=True)
         for line in lines
@@ -108,7 +108,7 @@ def follow(page, ams):
 
 def test_from_a_script_with_a_hidden_loss_to_a_verdict(ams, digits_file):
     shutil.copy(digits_file, "mine.npz")
-    *_, imported, _, report = follow("scripts.md", ams)
+    *_, imported, _, report = follow("walkthrough-script.md", ams)
     assert float(re.search(r"clean accuracy ([\d.]+)%", imported)[1]) > 60
     assert "with against without: Beside “without”, “with” is" in report
 
@@ -119,14 +119,24 @@ def test_from_a_script_with_a_hidden_loss_to_a_verdict(ams, digits_file):
     assert same_state(stock, without) and not same_state(stock, with_ams)
 
 
-def test_from_a_folder_of_images_to_a_prediction_from_the_exported_file(ams):
+@pytest.fixture
+def pets(ams):
     arrays = digit_arrays(1000, 100)
     kept = arrays["y_train"] < 3
     enlarged = arrays["x_train"][kept, 0].repeat(4, 1).repeat(4, 2)
     write_tree(Path("pets"), enlarged, arrays["y_train"][kept], ["cat", "dog", "fox"])
     Image.fromarray(arrays["x_test"][arrays["y_test"] == 2][0, 0]).resize((40, 40)).save("photo.jpg")
-    _, _, predicted, _, served = follow("models.md", ams)
+
+
+@pytest.mark.usefixtures("pets")
+def test_from_a_folder_of_images_to_a_prediction_from_the_exported_file(ams):
+    _, _, predicted, _, served = follow("walkthrough-images.md", ams)
     assert predicted.split()[4] == served.strip() == "fox"
+
+
+@pytest.mark.usefixtures("pets")
+def test_a_model_of_ones_own_learns_those_images(ams):
+    assert follow("models.md", ams)[-1].split()[4] == "fox"
 
 
 def test_yaml_blocks_are_recipes(tmp_path):

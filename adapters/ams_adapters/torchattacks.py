@@ -17,6 +17,7 @@ from ams_addon.contract.logits import Classifier
 from ams_addon.isolation import autograd_enabled, forked_randomness, preserved_modes, usable_in_autograd
 from ams_addon.modules import unwrap
 from ams_addon.storage.digest import digest
+from ams_addon.watching.values import may_look
 
 __all__ = ["wrap_attack"]
 
@@ -32,7 +33,6 @@ _NORMS = {
     "NIFGSM SINIFGSM VMIFGSM VNIFGSM Jitter",
     "L2": "PGDL2 PGDRSL2",
 }
-_CALLS_CHECKED = 3
 _REPLAYABLE = ("PGD", "PGDL2", "TPGD", "FGSM", "FFGSM", "RFGSM", "BIM")  # the others may decide things on the host
 
 
@@ -92,8 +92,7 @@ class WrappedAttack:
         """The adversarial batch, shaped like `x`, without a graph."""
         attack = self.attack
         self._calls += 1
-        is_free = x.is_cpu or self._calls <= _CALLS_CHECKED  # later, looking at a value would make the host wait
-        if self._bounds is not None and is_free:
+        if self._bounds is not None and may_look(x, self._calls):
             threat = self._pixel_threat() or ThreatModel(eps=0, bounds=self._bounds)
             threat.check_inputs(attack.inverse_normalize(x) if self._normalises else x)
         if hasattr(attack, "set_device"):

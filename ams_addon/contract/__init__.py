@@ -1,1 +1,1 @@
-"""What every entry point asks of options, labels and a model's output, and the error that it raises otherwise."""
+"""What every entry point asks of options, labels, logits and its launch, and the error that it raises otherwise."""

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ams_addon.contract.errors import UserError
+from ams_addon.contract.launch import is_one_of_several_ranks
 
 
 def default_device() -> torch.device:
     """The one that `$AMS_DEVICE` names; or else this rank's CUDA GPU, Apple's GPU or the CPU, in that order."""
-    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    is_alone = not is_one_of_several_ranks()
     found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() and is_alone else "cpu"
     name = os.environ.get("AMS_DEVICE", "").strip().lower() or found
     kind, _, number = name.partition(":")

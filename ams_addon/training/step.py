@@ -159,7 +159,7 @@ class Step:
     def _may_replay(self, batch: Batch) -> bool:
         """Ranks that communicate must capture at the same step, and their short batches need not be alike."""
         in_step = not self._communicates or len(batch.x) == self.context.batch_size
-        return in_step and all(part.capturable() for part in self.parts)
+        return in_step and all(part.capturable() for part in self.parts)  # a part may opt out for some epochs
 
     def _changed_in_place(self) -> list[Tensor]:
         return tensors_of(self.model) + tensors_in([vars(part) for part in self.parts])

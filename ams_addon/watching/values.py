@@ -10,6 +10,11 @@ from ams_addon.contract.labels import are_strays
 _STEPS_CHECKED = 3
 
 
+def may_look(tensor: Tensor, step: int) -> bool:
+    """Whether to check its values in this step, counted from 1: always on a CPU, and elsewhere in the first few."""
+    return tensor.is_cpu or step <= _STEPS_CHECKED
+
+
 class ValueChecks:
     """On a CPU every step is checked. Elsewhere the first few are, without teachers and again with them.
 
@@ -25,7 +30,7 @@ class ValueChecks:
         """Whether to check this step now. The arguments are those of `rlc_kd_loss`."""
         is_taught = len(teachers) > 0
         self._steps[is_taught] += 1
-        if student.is_cpu or self._steps[is_taught] <= _STEPS_CHECKED:
+        if may_look(student, self._steps[is_taught]):
             return True
         classes = max(student.shape[1:].numel(), 2)
         strayed = are_strays(labels.to(student.device, non_blocking=student.is_cuda), classes, self._ignore_index).any()

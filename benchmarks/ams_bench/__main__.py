@@ -6,7 +6,8 @@ import traceback
 import warnings
 
 from ams_adapters.extras import needs_extra
-from ams_bench.output.errors import end_this_rank, is_mendable, is_one_of_several_ranks, one_line
+from ams_addon.contract.launch import is_one_of_several_ranks
+from ams_bench.output.errors import end_this_rank, is_mendable, one_line
 
 
 def main() -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ams_addon.contract.launch import is_one_of_several_ranks
 from ams_addon.runtime.hardware import default_device
-from ams_bench.output.errors import end_this_rank, is_one_of_several_ranks
+from ams_bench.output.errors import end_this_rank
 
 _PATIENCE = datetime.timedelta(hours=12)  # ranks can finish their shares of AutoAttack far apart
 _A_JOBS_LIFE = datetime.timedelta(days=365)

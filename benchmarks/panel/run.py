@@ -114,7 +114,7 @@ def main(files: str, work: str, *names: str) -> None:
     print(Table(HEADER, []).markdown(), end="")
     for name in names or PANEL:
         row = measure(name, Path(files), Path(work))
-        print(Table(HEADER, [row]).markdown().splitlines()[-1], flush=True)
+        print(Table(HEADER, [row]).markdown_rows(), end="", flush=True)
 
 
 if __name__ == "__main__":

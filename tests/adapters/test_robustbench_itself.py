@@ -1,8 +1,10 @@
-"""Against the real RobustBench. Only its data loader is substituted, and its zoo's weights are local files."""
+"""Against the real RobustBench. Only its data loader and its download are substituted."""
 
 import importlib
 import importlib.metadata
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from ams_addon import UserError
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.methods import PGDAT
 from ams_addon.training import Batches, Pool, Trainer
-from support import Net, digits
+from support import Net, digits, same_state
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 
@@ -88,6 +90,20 @@ def test_a_zoo_name_is_evaluated_from_a_local_file(tmp_path, monkeypatch):
         load_zoo_model(name)
     with pytest.raises(UserError, match=f"Did you mean '{name}'"):
         load_zoo_model("Addepalli2022Eficient_RN18")
+
+
+def test_two_who_want_a_zoo_model_download_it_once(robustbench, tmp_path, monkeypatch):
+    downloads = []
+
+    def slow_download(_, path):
+        downloads.append(path)
+        time.sleep(1)
+        torch.save(ModelSpec("resnet18").build().state_dict(), path)
+
+    monkeypatch.setattr(robustbench.utils, "download_gdrive_new", slow_download)
+    with ThreadPoolExecutor(2) as pool:
+        models = list(pool.map(lambda _: load_zoo_model("Addepalli2022Efficient_RN18", folder=tmp_path), range(2)))
+    assert len(downloads) == 1 and same_state(*(model.state_dict() for model in models))
 
 
 @pytest.mark.parametrize("preprocessing", PREPROCESSINGS)

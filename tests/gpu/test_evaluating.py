@@ -37,10 +37,11 @@ def short_autoattack(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Robust accuracy")
 @pytest.mark.usefixtures("short_autoattack")
 @pytest.mark.parametrize("card", ["H100", "T4", "mps"])
-@pytest.mark.parametrize("attack", ["pgd20", "fast", "autoattack"])
+@pytest.mark.parametrize("attack", ["pgd20", "cw20", "transfer-pgd20", "fast", "autoattack"])
 def test_each_attack_gives_the_cpus_figure(attack, card, net, caplog):
     def measure(**options):
-        return evaluate(net, (X[300:330], Y[300:330]), eps=0.08, attacks=[attack], **options)
+        surrogate = net if "transfer" in attack else None
+        return evaluate(net, (X[300:330], Y[300:330]), eps=0.08, attacks=[attack], surrogate=surrogate, **options)
 
     expected = measure()
     with PretendGPU(card) as gpu:

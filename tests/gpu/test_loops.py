@@ -36,7 +36,7 @@ def test_after_its_first_steps_the_loss_reads_nothing(options, card):
         ams = AMS(model, interval=1, **options)
         for _ in range(3):
             ams.end_epoch()
-            waits = [waits_in(gpu, lambda: ams.loss(x, model(x), y).backward()) for _ in range(15)]
+            waits = [waits_in(gpu, lambda: ams.loss(x, model(x), y).backward()) for _ in range(16)]
         assert not waits[-1] or (card == "mps" and options)  # whose memory cannot be pinned
 
 
@@ -132,9 +132,9 @@ def test_a_timm_model_trains_with_a_stock_attack():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ART_TRAINERS)
-def test_arts_fast_attack_gets_its_graph(kind, caplog):
+def test_arts_fast_attack_gets_its_graph(kind, caplog, tmp_path):
     with PretendGPU() as gpu:
-        trainer = with_ams(ART_TRAINERS[kind](classifier(preprocessing=(0, 1)), None), interval=1, fast=True)
+        trainer = with_ams(ART_TRAINERS[kind](classifier(preprocessing=(0, 1)), tmp_path), interval=1, fast=True)
         trainer.fit(X.numpy()[:104], np.eye(10, dtype=np.float32)[Y[:104]], batch_size=4, nb_epochs=2)
         assert trainer.ams.teacher_logits.is_cuda
     assert "without a CUDA graph" not in caplog.text and (gpu.replays > 45 or kind == "fbf")

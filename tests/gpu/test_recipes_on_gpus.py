@@ -17,7 +17,7 @@ from support import quick_config, same_state
 from terminal import digit_arrays, interrupted_after
 
 RECIPES = """pgd-ams trades-awp-s2o-ema-ams mart-ls-ams-l2 pgd-te trades-sat pgd-der-ewc-lwf pgd-er pgd-gcr pgd-dgc
-    liet sprint trades2 generated standard advcl-ams""".split()
+    liet sprint trades2 generated standard advcl-ams simclr advcl-slf advcl-alf-ams advcl-aff-ams""".split()
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +32,8 @@ def data(tmp_path_factory):
 
 def config_for(recipe, data, *more):
     settings = ["batch_size=8", "accelerate=true", "recover=false"]
-    if "advcl" not in recipe:
-        settings.append(f"model={data}/net.py:build")
+    needs_features = "advcl" in recipe or "simclr" in recipe
+    settings.append("model=small" if needs_features else f"model={data}/net.py:build")
     if "generated" in recipe:
         settings.append(f"generated.path={data}/generated.npz")
     return quick_config(f"cifar10-{recipe}", data / "real.npz", *settings, *more)
@@ -89,6 +89,13 @@ def test_a_run_moves_from_device_to_device(data, tmp_path, capsys):
         assert banner in "".join(capsys.readouterr())
     run = train(config, tmp_path / "run")
     assert [line["teachers"] for line in run.history] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("card", "half"), [("P4", None), ("T4", torch.float16), ("H100", torch.float16)])
+def test_a_run_in_fp16_keeps_it_only_where_the_card_has_it(card, half):
+    with PretendGPU(card):
+        device = torch.device("cuda", 0)
+        assert Acceleration.for_hardware(device).continuing(Acceleration(fp16=True), device).half == half
 
 
 def test_kernels_are_tuned_from_the_very_first_pass(data):

@@ -75,7 +75,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
         except (ValueError, MemoryError, OSError, RuntimeError) as error:
-            raise UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
+            raise _not_numbers(path, error) from error
 
 
 def map_member(path: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -92,7 +92,7 @@ def map_member(path: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
             raise ValueError(f"{name} is not a whole array of numbers")
         return np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C")
     except ValueError as error:
-        raise UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}") from error
+        raise _not_numbers(path, error) from error
 
 
 def verify_checksums(archive: zipfile.ZipFile) -> None:
@@ -110,6 +110,10 @@ def readable_archive(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is cut off, or is not an .npz file (a saved web page?): {error}") from error
+
+
+def _not_numbers(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is damaged, or holds Python objects instead of numbers: {error}")
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

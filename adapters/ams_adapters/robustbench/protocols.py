@@ -62,7 +62,7 @@ def evaluate_corruptions(
 
         def accuracy(x: Tensor, y: Tensor) -> float:
             predicted = prepared.logits(x).argmax(1).cpu()
-            return (predicted == class_indices(y, prepared.classes)).cpu().double().mean().item()
+            return (predicted == class_indices(y, prepared.classes)).double().mean().item()
 
         return {name: [accuracy(x, y) for x, y in _severities(folder, name, images)] for name in CORRUPTIONS}
 

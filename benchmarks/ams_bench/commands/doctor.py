@@ -34,6 +34,6 @@ def _check_paths() -> bool:
     print(f"\nOn {device_name(device)}:\n\n{Table(HEADER, []).markdown()}", end="", flush=True)
     all_sound = True
     for finding in check_paths(device):
-        print(Table(HEADER, [finding.row()]).markdown().splitlines()[-1], flush=True)
+        print(Table(HEADER, [finding.row()]).markdown_rows(), end="", flush=True)
         all_sound &= finding.is_sound
     return all_sound

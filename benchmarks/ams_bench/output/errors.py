@@ -25,11 +25,6 @@ def one_line(error: BaseException) -> str:
     return message if is_mendable(error) else f"{type(error).__name__}: {message}"
 
 
-def is_one_of_several_ranks() -> bool:
-    """Whether `torchrun`, or its like, has started this process beside others."""
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
 def end_this_rank(status: object) -> NoReturn:
     """As `sys.exit`, but without any clearing up, which would wait for ranks that are waiting for this one."""
     if not isinstance(status, int):

@@ -71,8 +71,12 @@ class Table:
 
     def markdown(self) -> str:
         """As a pipe table."""
-        header, *rows = self.formatted(lambda text: re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", text))
-        return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *rows))
+        header, *rows = self._markdown_lines()
+        return "".join([header, "| " + "--- | " * (len(self.header) - 1) + "--- |\n", *rows])
+
+    def markdown_rows(self) -> str:
+        """Its rows alone, to go on with a table that is printed as they come."""
+        return "".join(self._markdown_lines()[1:])
 
     def latex(self) -> str:
         """As a `tabular` that needs no package."""
@@ -95,3 +99,7 @@ class Table:
         """Write it in the format of the path's suffix, atomically, and only over an earlier copy of itself."""
         check_table_path(path, self.signature or self.header)
         write_file(path, self.files()[path.suffix.lower()])
+
+    def _markdown_lines(self) -> list[str]:
+        lines = self.formatted(lambda text: re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", text))
+        return [f"| {' | '.join(line)} |\n" for line in lines]

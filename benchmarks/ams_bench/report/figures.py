@@ -47,16 +47,17 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def lines(panels: Sequence[Panel]) -> str:
-    """The panels side by side. A name has one colour throughout."""
-    names = list(dict.fromkeys(name for panel in panels for name in panel.series))
-    with _figure(len(panels), height=2.9 + 0.18 * (len(names) // 3)) as (figure, axes):
+def side_by_side(panels: Sequence[Panel], *, log_x: bool = False) -> str:
+    """Panels of the same series, with one legend, as the text of an SVG file."""
+    with _figure(len(panels), width=2 + 4 * len(panels), height=3.2) as (figure, axes):
         for axis, panel in zip(axes, panels, strict=True):
-            points = [np.reshape(panel.series.get(name, []), (-1, 2)) for name in names]
-            handles = [axis.plot(*each.T, marker="." if len(each) < 25 else None)[0] for each in points]
+            for name, points in panel.series.items():
+                axis.plot(*np.reshape(points, (-1, 2)).T, marker="o", markersize=4, label=_label(name))
             _label_axes(axis, panel)
-        figure.legend(handles, list(map(_label, names)), loc="outside lower center", ncols=min(len(names), 3))
-        return _svg(figure)
+            if log_x:
+                _make_logarithmic(axis)
+        axes[-1].legend()
+        return _svg_text(figure)
 
 
 def chart(panel: Panel, colours: Mapping[str, str], *, mark_ends: bool = False) -> str:
@@ -72,20 +73,6 @@ def chart(panel: Panel, colours: Mapping[str, str], *, mark_ends: bool = False) 
                 axis.scatter(*points[-1], s=40, color=line.get_color(), zorder=line.get_zorder())
         _label_axes(axis, panel)
         return _svg(figure)
-
-
-def against_time(series: Mapping[str, Sequence[Sequence[float]]]) -> str:
-    """Robust accuracy by seconds of training, as the text of an SVG file."""
-    with _figure(1, width=6, height=3.2) as (figure, (axis,)):
-        for name, points in series.items():
-            axis.plot(*np.reshape(points, (-1, 2)).T, marker="o", markersize=4, label=_label(name))
-        axis.set(xscale="log", xlabel="seconds of training", ylabel="robust accuracy, %")
-        axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.xaxis.set_major_formatter("{x:,g}")  # the default is TeX, which is switched off
-        axis.xaxis.set_minor_formatter("")
-        axis.grid(alpha=0.25)
-        axis.legend()
-        return _svg_text(figure)
 
 
 def teacher_shares(history: Sequence[LogLine]) -> str | None:
@@ -173,6 +160,13 @@ def _label_axes(axis: Any, panel: Panel) -> None:
     axis.grid(alpha=0.25)
     if panel.x_label == "epoch":
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _make_logarithmic(axis: Any) -> None:
+    axis.set(xscale="log")
+    axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.xaxis.set_major_formatter("{x:,g}")  # the default is TeX, which is switched off
+    axis.xaxis.set_minor_formatter("")
 
 
 def _svg(figure: Figure) -> str:

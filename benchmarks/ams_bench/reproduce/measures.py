@@ -1,6 +1,5 @@
 """The figures that an experiment's columns name, taken from a finished run."""
 
-import base64
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -50,9 +49,9 @@ def write_curves(rows: Mapping[str, Figures], columns: Sequence[str], path: Path
                 by_radius[label].append((255 * parse_number(match["radius"] or "8/255"), value))
         by_radius[label].sort()
     title = "Robust accuracy (%)"
-    chart = figures.lines([figures.Panel(title, "steps", by_steps), figures.Panel(title, "radius × 255", by_radius)])
+    panels = [figures.Panel(title, "steps", by_steps), figures.Panel(title, "radius × 255", by_radius)]
     check_replaceable(path, ["Matplotlib"])
-    write_file(path, base64.b64decode(chart.partition(",")[2]))
+    write_file(path, figures.side_by_side(panels))
 
 
 def _costs(run: Run) -> dict[str, float]:

@@ -20,14 +20,15 @@ Work = Callable[[], object]
 
 CLASSES = 10
 _MOST_ROUNDS = 9
-_SECONDS_PER_RACE = 30
+_SECONDS_PER_RACE = 24
+_FEWEST_ROUNDS_TO_TRUST = 3
 
 
 @dataclass(frozen=True)
 class Workload:
     """The job that every contender does. `run` and `images` are for the suite of attacks.
 
-    Without `rounds`, a race has as many as fit into half a minute.
+    Without `rounds`, a race has as many as fit into 24 seconds.
     """
 
     device: torch.device
@@ -75,11 +76,13 @@ class Timing:
         seconds: its length.
         peak_bytes: on a GPU, beyond what was allocated before.
         warm_up: the seconds that the first call took beyond the others, for compilation, capture and checks.
+        rounds: how many timings it is the median of, in a race.
     """
 
     seconds: float
     peak_bytes: int = 0
     warm_up: float = 0.0
+    rounds: int | None = None
 
 
 @dataclass
@@ -102,6 +105,8 @@ class Speedup:
         ours = self.ours
         theirs = self.theirs
         notes = [self.note, f"warm-up {ours.warm_up:.1f} s" if ours.warm_up >= 0.5 else ""]
+        if ours.rounds is not None and ours.rounds < _FEWEST_ROUNDS_TO_TRUST:
+            notes.append(f"only {ours.rounds} round(s)")
         if ours.peak_bytes and theirs:
             notes.append(f"peak {ours.peak_bytes / 2**20:.0f} against {theirs.peak_bytes / 2**20:.0f} MiB")
         compared = [1000 * theirs.seconds, theirs.seconds / ours.seconds] if theirs else [None, None]
@@ -137,5 +142,5 @@ def race(title: str, contenders: Mapping[str, Work], workload: Workload) -> dict
     timings = {}
     for name, (first, *rest) in samples.items():
         median = statistics.median(sample.seconds for sample in rest)
-        timings[name] = Timing(median / workload.steps, first.peak_bytes, warm_up=first.seconds - median)
+        timings[name] = Timing(median / workload.steps, first.peak_bytes, first.seconds - median, len(rest))
     return timings

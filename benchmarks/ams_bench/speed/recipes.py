@@ -86,7 +86,8 @@ def save_plot(points: Sequence[Point], path: Path) -> None:
     series: dict[str, list[tuple[float, float]]] = {}
     for point in sorted(points, key=lambda point: point.seconds):
         series.setdefault(point.racer, []).append((point.seconds, 100 * point.robust))
-    write_file(path, figures.against_time(series))
+    panel = figures.Panel("Robust accuracy (%)", "seconds of training", series)
+    write_file(path, figures.side_by_side([panel], log_x=True))
 
 
 def _configure(racer: str, course: Course) -> Config:

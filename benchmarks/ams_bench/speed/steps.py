@@ -60,21 +60,27 @@ def _endless(batches: BatchSource, device: torch.device) -> Iterator[Batch]:
 
 
 def against_peers(workload: Workload) -> Iterator[Speedup]:
-    """A PGD-10 step against torchattacks and ART, and against our own with nine teachers."""
+    """A PGD-10 step against torchattacks and ART."""
     rivals = {
         "a torchattacks loop": peers.torchattacks_step(workload, tuned=False),
         "that loop, hand-tuned": peers.torchattacks_step(workload, tuned=True),
         "ART's AdversarialTrainer": peers.art_steps(peers.art_trainer(workload, trades=False), workload),
     }
-    ours = {
-        "ours": our_step(workload, {}),
-        "taught": our_step(workload, {AMSPart.key: {}}, teachers=9),
-        "in turn": our_step(workload, {AMSPart.key: {"teachers_per_step": 1}}, teachers=9),
-    }
+    ours = {"ours": our_step(workload, {})}
     timings = race("step", ours | {name: work for name, work in rivals.items() if work}, workload)
     for name in rivals:
         note = "" if name in timings else peers.TORCHATTACKS_MISSING
         yield Speedup("PGD-10 step", timings["ours"], name, timings.get(name), note)
+
+
+def with_teachers(workload: Workload) -> Iterator[Speedup]:
+    """A PGD-10 step with nine teachers, against one with none. So small a gap needs the rounds of a race of its own."""
+    steps = {
+        "ours": our_step(workload, {}),
+        "taught": our_step(workload, {AMSPart.key: {}}, teachers=9),
+        "in turn": our_step(workload, {AMSPart.key: {"teachers_per_step": 1}}, teachers=9),
+    }
+    timings = race("ams", steps, workload)
     added = (timings["taught"].seconds / timings["ours"].seconds - 1) / 2  # the schedule averages 4.5 teachers
     whole_run = duration(timings["ours"].seconds * (1 + added) * _PAPERS_IMAGES_SEEN / workload.batch_size)
     note = f"AMS adds {added:+.1%} over the paper's schedule, whose steps would take {whole_run}"

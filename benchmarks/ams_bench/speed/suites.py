@@ -17,6 +17,7 @@ SIGNATURE = ("against", "times as fast")
 RACE = "race"  # of recipes, which has a table of its own
 SUITES: dict[str, Callable[[Workload], Iterable[Speedup]]] = {
     "step": steps.against_peers,
+    "ams": steps.with_teachers,
     "art": plugins.art_trainers,
     "teachers": plugins.teacher_loss,
     "loop": plugins.attacks_in_a_loop,

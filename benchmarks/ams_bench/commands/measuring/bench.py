@@ -8,15 +8,15 @@ from typer import Option
 from ams_addon.contract.errors import UserError
 from ams_bench.commands.options import Data, TableOut, words
 
-Suites = Annotated[str, Option(help="Comma-separated: step, loop, art, teachers, attacks, methods, advcl. Or race.")]
-Rounds = Annotated[int | None, Option(min=1, help="Timings of each contender. By default half a minute's worth.")]
+Suites = Annotated[str, Option(help="Some of step,ams,loop,art,teachers,attacks,methods,advcl; or race.")]
+Rounds = Annotated[int | None, Option(min=1, help="Timings of each contender. By default 24 seconds' worth.")]
 Racers = Annotated[list[str] | None, Option(help='For `race`, repeatable: such as "cifar10-sprint epochs=4".')]
 
 _USUAL_RACERS = ("cifar10-sprint epochs=1", "cifar10-sprint epochs=3", "cifar10-sprint", "torchattacks")
 
 
 def command(
-    suite: Suites = "step,loop,art,teachers",
+    suite: Suites = "step,ams,loop,art,teachers",
     model: str = "preactresnet18",
     batch_size: Annotated[int | None, Option(min=2, help="By default 128 on a GPU and 32 on a CPU.")] = None,
     image_size: Annotated[int, Option(min=8)] = 32,
