@@ -38,7 +38,7 @@ def test_weights_results_and_the_log(version, tmp_path):
     (row,) = write_report([run.folder], tmp_path / "page.html").table.rows
     assert row[2] == pytest.approx(100 * expected["accuracy"]["clean"])
     assert ("training images unknown" in row[-1]) == (version == "v1") and "test data not at hand" in row[-1]
-    assert ("<p>FAA " in (tmp_path / "page.html").read_text(encoding="utf-8")) == (version == "v1")
+    assert ("<p>Final average accuracy " in (tmp_path / "page.html").read_text(encoding="utf-8")) == (version == "v1")
 
 
 @pytest.mark.parametrize("version", EXPECTED)

@@ -77,7 +77,7 @@ class AveragingPart(Part, key="averaging"):
         """Start the average at the model's weights."""
         steps = self.step.epochs * len(self.step.batches)
         decay = self.decay if self.window is None else 1 - 1 / max(self.window * steps, 1)
-        self.average = WeightAverage(self.step.model, decay, self.warmup * self.step.epochs * len(self.step.batches))
+        self.average = WeightAverage(self.step.model, decay, self.warmup * steps)
 
     def commit(self, result: Result) -> None:
         """Update the average."""

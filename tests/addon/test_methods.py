@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from ams_addon import UserError
 from ams_addon.attacks import PGD, ThreatModel
 from ams_addon.methods import (
     PGDAT,
@@ -57,15 +58,18 @@ def test_only_a_train_mode_attack_moves_the_running_statistics(mode, updates):
     assert model.norm.num_batches_tracked == updates
 
 
+@pytest.mark.parametrize("options", [{}, {"clean": True}, {"ramp": True}], ids=str)
 @pytest.mark.parametrize("name", ["pgd", "trades", "mart"])
-def test_ams_adds_its_term_on_the_adversarial_logits(name):
+def test_ams_adds_its_term_on_the_adversarial_logits(name, options):
     model, teachers = Net(), []
-    step, batch = make_step(model, FORMULAS[name][0](shifted), [AMSPart(weight=0.7, interval=1)])
+    step, batch = make_step(model, FORMULAS[name][0](shifted), [AMSPart(weight=0.7, interval=1, **options)])
     x_adv = shifted(batch.x, batch.y).double()
+    shown = batch.x.double() if "clean" in options else x_adv
+    weight = 0.7 * 3 / 10 if "ramp" in options else 0.7  # in the third of ten epochs
     for epoch in (2, 3):
         step(batch)
         step.end_epoch()
-        teachers.append(copy.deepcopy(model).double().eval()(x_adv))
+        teachers.append(copy.deepcopy(model).double().eval()(shown))
         step.begin_epoch(epoch)
     nudge(model)
     reference = copy.deepcopy(model).double()
@@ -73,10 +77,16 @@ def test_ams_adds_its_term_on_the_adversarial_logits(name):
     slope = ams_oracle(logits, torch.stack(teachers), batch.y)[1]
     shares = step(batch).metrics["teacher_share"]
     assert_gradients(
-        model, gradients_of(formula_loss(name, reference, batch) + 0.7 * (slope * logits).sum(), reference)
+        model, gradients_of(formula_loss(name, reference, batch) + weight * (slope * logits).sum(), reference)
     )
     confidences = torch.stack([true_class(teacher.softmax(1), batch.y) for teacher in teachers])
     torch.testing.assert_close(shares, (confidences / confidences.sum(0)).mean(1).float())
+
+
+def test_teachers_of_a_linear_probe_have_no_clean_image_to_see():
+    step, batch = make_step(Net(), LinearProbe(PGD(steps=2)), [AMSPart(interval=1, clean=True)])
+    with pytest.raises(UserError, match="cannot see the clean image under linear"):
+        step(batch)
 
 
 def test_a_linear_probe_moves_only_the_head_and_its_teachers_are_heads():

@@ -67,7 +67,7 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
         "share of the weight",
         "Stronger attacks",
         "PGD-20 against clean",
-        "<p>FAA ",
+        "<p>Final average accuracy ",
         "t-SNE",
         "were broken",
     ):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ams_adapters.robustbench.leaderboard import usual_radius
 from ams_adapters.robustbench.sources import DataSource, ModelSource, load_source, read_data
 from ams_addon.attacks.threat import UNIT_BOUNDS, Bounds, Radius, ThreatModel, parse_norm
 from ams_addon.contract.errors import UserError
@@ -22,8 +23,6 @@ from ams_addon.evaluation.evaluator import Attack, Evaluator, OnProgress
 from ams_addon.evaluation.model import PreparedModel
 from ams_addon.evaluation.result import Evaluation
 from ams_addon.isolation import forked_randomness
-
-_STANDARD_RADII = {"Linf": 8 / 255, "L2": 0.5}
 
 
 def evaluate(
@@ -71,7 +70,7 @@ def evaluate(
     """
     if eps is None and bounds != UNIT_BOUNDS:
         raise UserError("The default radius is for inputs in [0, 1]. With other bounds, give eps.")
-    threat = ThreatModel(norm, _STANDARD_RADII[parse_norm(norm)] if eps is None else eps, bounds)
+    threat = ThreatModel(norm, usual_radius(parse_norm(norm)) if eps is None else eps, bounds)
     names = _attack_names(attacks)
     with _prepared(
         model,

@@ -19,6 +19,11 @@ STANDARD_RADII = {
 CIFAR10_TEST_FINGERPRINT = "30d27fd9399aa004"
 
 
+def usual_radius(norm: str, dataset: str = "cifar10") -> float:
+    """That of the data set's leaderboard under this norm, or else of CIFAR-10's."""
+    return STANDARD_RADII.get((dataset, norm), STANDARD_RADII["cifar10", norm])
+
+
 def departure_from_protocol(result: Evaluation, dataset: str | None) -> str | None:
     """Why `result` cannot stand on a leaderboard, if so. `dataset` names the published set that it covers whole."""
     if dataset is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ams_adapters.datasets.dataset import Layout, PixelRange, Reading
+from ams_adapters.robustbench.leaderboard import usual_radius
 from ams_addon.attacks import ThreatModel
 from ams_addon.attacks.threat import parse_norm
 from ams_addon.contract.errors import UserError, unknown
@@ -12,8 +13,6 @@ from ams_addon.contract.options import Count, Natural, check_fields, parse_numbe
 from ams_addon.evaluation.attacks import check_name, is_transfer
 from ams_bench.runs.folder import CHECKPOINTS
 from ams_bench.runs.sources import DataSource
-
-_USUAL_RADII = {"Linf": 8 / 255, "L2": 0.5}
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,8 @@ class EvaluationRequest:
     def threat(self, own: ThreatModel) -> ThreatModel:
         """The threat model asked for. `own` is the model's, which stands in for what is not said."""
         norm = parse_norm(self.norm or own.norm)
-        usual_radius = own.eps if norm == own.norm else _USUAL_RADII[norm]
-        return ThreatModel(norm, usual_radius if self.eps is None else self.eps, own.bounds)
+        default_radius = own.eps if norm == own.norm else usual_radius(norm)
+        return ThreatModel(norm, default_radius if self.eps is None else self.eps, own.bounds)
 
 
 def parse_numbers(text: str) -> tuple[float, ...]:

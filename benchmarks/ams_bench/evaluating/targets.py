@@ -12,7 +12,7 @@ from torch import nn
 from ams_adapters.cache import cache_folder
 from ams_adapters.datasets.classes import are_numbers, numbered, positions
 from ams_adapters.robustbench import imagenet_test_set
-from ams_adapters.robustbench.leaderboard import STANDARD_RADII
+from ams_adapters.robustbench.leaderboard import usual_radius
 from ams_adapters.robustbench.sources import ModelSource, is_zoo_name, load_source
 from ams_adapters.weights.ours import Weights
 from ams_addon.attacks import ThreatModel
@@ -145,9 +145,9 @@ def predictions(model: nn.Module, pool: Pool) -> np.ndarray:
 
 
 def _usual_threat(dataset: str, request: EvaluationRequest, images: LabelledImages) -> ThreatModel:
-    """That of the data set's leaderboard, or else of CIFAR-10's. Only images have bounds."""
+    """Only images have bounds."""
     norm = parse_norm(request.norm or "Linf")
-    radius = STANDARD_RADII.get((dataset, norm), STANDARD_RADII[DEFAULT_DATASET, norm])
+    radius = usual_radius(norm, dataset)
     return ThreatModel(norm, radius, UNIT_BOUNDS if len(images.pool.image_shape) == 3 else None)
 
 
