@@ -75,7 +75,7 @@ def test_the_page_is_self_contained_and_has_every_section(runs, tmp_path):
 
 
 def test_the_axis_of_time_has_plain_numbers():
-    drawn = figures.against_time({"a": [(40, 30), (6000, 35)]})
+    drawn = figures.side_by_side([figures.Panel("Robust", "seconds", {"a": [(40, 30), (6000, 35)]})], log_x=True)
     assert ">1,000<" in drawn and "mathdefault" not in drawn
 
 
@@ -132,6 +132,13 @@ def test_seeds_share_a_row_with_their_mean_and_the_gain(runs, tmp_path):
     assert float(rows["0.5", "final"]["gain from AMS"]) == pytest.approx(
         np.mean(with_ams) - np.mean(without), abs=0.006
     )
+
+
+def test_the_table_over_seeds_has_the_held_out_figure_by_which_to_choose(runs, tmp_path):
+    report(runs, ["ams", "ams-1"], tmp_path / "a.csv")
+    logs = [[100 * line["val_pgd20"] for line in runs[name].history] for name in ("ams", "ams-1")]
+    shown = {row["checkpoint"]: float(row["held-out pgd20"].split()[0]) for row in read_csv(tmp_path / "a.csv")}
+    assert shown == pytest.approx({"best": np.max(logs, 1).mean(), "final": np.mean(logs, 0)[-1]}, abs=0.006)
 
 
 def test_any_two_runs_get_a_verdict_that_says_what_else_differs(runs, tmp_path):

@@ -9,6 +9,7 @@ from ams_addon.methods import AMSPart
 from ams_bench.output.tables import Cell, Table
 from ams_bench.report.accuracy import SIGNATURE, figure_columns, percentages
 from ams_bench.report.summary import RunSummary
+from ams_bench.report.trade_off import point_of
 from ams_bench.report.verdict import Verdict
 from ams_bench.runs.results import Result
 from ams_bench.runs.sources import DataSource
@@ -41,10 +42,11 @@ def table_over_seeds(summaries: Sequence[RunSummary], verdicts: Sequence[Verdict
         notes = dict.fromkeys(note for _, each in group for note in each.notes())
         setting = [_as_text(key, described[summary.setting].get(key)) for key in keys]
         context: list[Cell] = [str(result.evaluation.threat), result.evaluation.images, ", ".join(notes)]
-        rows.append(
-            [*setting, result.checkpoint, len(group), *map(_mean_and_sd, figures), *_gain(group, verdicts), *context]
-        )
-    header = [*keys, "checkpoint", "seeds", *columns, "gain from AMS", "95% interval", "threat", "images", "note"]
+        held_out = [_held_out_accuracy(*member) for member in group]
+        accuracies = map(_mean_and_sd, [held_out, *figures])
+        rows.append([*setting, result.checkpoint, len(group), *accuracies, *_gain(group, verdicts), *context])
+    measures = ["held-out pgd20", *columns, "gain from AMS", "95% interval"]
+    header = [*keys, "checkpoint", "seeds", *measures, "threat", "images", "note"]
     return _without_empty_columns(Table(header, rows, SIGNATURE))
 
 
@@ -93,6 +95,15 @@ def _as_text(key: str, value: Any) -> str:
     if isinstance(value, float):
         return format_radius(value) if key in ("eps", "attack.step_size") else f"{value:g}"
     return "none" if value is None else str(value)
+
+
+def _held_out_accuracy(summary: RunSummary, result: Result) -> float | None:
+    """In percent, under the threat of the row: the figure by which to choose a setting."""
+    config = summary.run.config
+    point = point_of(summary, result.checkpoint)
+    if point is None or config.select != "held-out" or config.threat != result.evaluation.threat:
+        return None
+    return 100 * point.robust
 
 
 def _mean_and_sd(figures: Sequence[float | None]) -> Cell:

@@ -22,6 +22,15 @@ def path_of(summary: RunSummary) -> list[Point]:
     return [Point(line["epoch"], line["val_clean"], line["val_pgd20"]) for line in validated]
 
 
+def point_of(summary: RunSummary, checkpoint: str) -> Point | None:
+    """The checkpoint's epoch. None if that was not validated, or the log does not say which epoch was the best."""
+    if not summary.history:
+        return None
+    last = summary.history[-1]
+    epoch = last.get("best_epoch") if checkpoint == "best" else last["epoch"]
+    return next((point for point in path_of(summary) if point.epoch == epoch), None)
+
+
 def price_of_the_gain(comparison: Comparison, checkpoint: str) -> str | None:
     """A sentence, if robust accuracy measurably rose and clean accuracy measurably fell."""
     if (comparison.robust.outcome, comparison.clean.outcome) != ("better", "worse"):
@@ -41,10 +50,8 @@ def matched_by_the_baseline(pairs: Sequence[tuple[RunSummary, RunSummary]], chec
 
 
 def _matching_epoch(without: RunSummary, with_ams: RunSummary, checkpoint: str) -> int | None:
-    path = {point.epoch: point for point in path_of(with_ams)}
-    last = with_ams.history[-1]
-    reached = path.get(last.get("best_epoch", 0) if checkpoint == "best" else last["epoch"])
-    if reached is None:  # it was not validated, or its log does not say which epoch was the best
+    reached = point_of(with_ams, checkpoint)
+    if reached is None:
         return None
     as_good = (each for each in path_of(without) if each.clean >= reached.clean and each.robust >= reached.robust)
     return next((point.epoch for point in as_good), None)
