@@ -15,7 +15,7 @@ SMALL = "--set epochs=2 --set batch_size=60 --set attack.steps=1 --set eps=0.05"
 
 def test_train_eval_report(ams, tmp_path, bf16):
     for name, recipe in (("a", "cifar10-trades"), ("b", "cifar10-trades-ams")):
-        assert "left" in ams(f"train {recipe} --data DATA --set model=small {SMALL} --set epochs=5 --out {name}")
+        assert "left" in ams(f"train {recipe} --data DATA {SMALL} --set model=sprinter-8 --set epochs=5 --out {name}")
         output = ams(f"eval {name} --attacks pgd5,CW5 --surrogate a --images 40")
         assert all(word in output for word in ("cw5", "transfer-pgd20", "best - final"))
     assert "b against a" in ams("report a b --out page.html") and (tmp_path / "page.html").exists()
@@ -28,7 +28,7 @@ def test_train_eval_report(ams, tmp_path, bf16):
     assert rows[0] == rows[1]
     torch.save(read_weights(tmp_path / "b/best.safetensors").state, "theirs.pt")
     assert "--normalise" in ams("eval theirs.pt --data DATA", fails=True)
-    assert "pgd1" in ams("eval theirs.pt --data DATA --model small --normalise half --attacks pgd1")
+    assert "pgd1" in ams("eval theirs.pt --data DATA --model sprinter-8 --normalise half --attacks pgd1")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def generated(digits_file):
 @pytest.mark.parametrize("recipe", [slow(name) if f"{name}-ams" in COMBINATIONS else name for name in COMBINATIONS])
 def test_each_combination_trains_and_resumes_to_the_same_bits(recipe, digits_file, generated, tmp_path, monkeypatch):
     force_bf16(monkeypatch, COMBINATIONS.index(recipe) % 2 == 0)
-    more = ["epochs=4", "train_images=60", "batch_size=30", "accelerate=true", "forgetting.stages=2"]
+    more = ["model=sprinter-4"]  # emulated bf16 is slow
+    more += ["epochs=4", "train_images=60", "batch_size=30", "accelerate=true", "forgetting.stages=2"]
     if "advcl" in recipe or "simclr" in recipe:
         more.pop()
     if "generated" in recipe or "sehwag" in recipe:
