@@ -5,16 +5,13 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-Function = TypeVar("Function", bound=Callable)
 
-
-def uncompiled(function: Function) -> Function:
+def uncompiled[Function: Callable](function: Function) -> Function:
     """`function`, hidden from `torch.compile`, which would recompile a loop over teachers for each new one."""
     compiler_in_use = "torch._dynamo" in sys.modules  # importing it only to say so would take seconds
     return torch.compiler.disable(function) if compiler_in_use else function

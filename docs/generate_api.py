@@ -65,8 +65,8 @@ def render() -> str:
             definition = loader.modules_collection[f"{getattr(module, name).__module__}.{name}"]
             tidy(definition)
             blocks.append(griffe2md.render_object_docs(definition, STYLE).strip())
-    # Its links to types lead nowhere on a single page.
-    return re.sub(r"\[([\w.]+)\]\(#[\w.]+\)", r"\1", "\n\n".join(blocks)) + "\n"
+    # Its links to types lead nowhere on a single page. One to a type parameter reads "function[Parameter]".
+    return re.sub(r"\[(?:\w+\[)?([\w.]+)\]?\]\(#[\w.\[\]]+\)", r"\1", "\n\n".join(blocks)) + "\n"
 
 
 if __name__ == "__main__":

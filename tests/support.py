@@ -112,6 +112,9 @@ def quick_config(recipe, data, *assignments):
     return configure(read_recipe(recipe, [*small, *assignments]))
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="only in `.ci/full oldest`")
+
+
 def force_bf16(monkeypatch, available):
     """Make the default path that of a CPU with, or without, bf16 instructions."""
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: available)

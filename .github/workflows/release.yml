@@ -17,10 +17,10 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.13"
+          python-version-file: .python-version
       - run: pipx run build
       - name: The tag must be the package's version
         run: test -f "dist/ams_addon-${GITHUB_REF_NAME#v}.tar.gz"

@@ -10,12 +10,9 @@ import math
 import numbers
 import types
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ams_addon.contract.errors import UserError, unknown
-
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
 _cached_hints = functools.cache(get_type_hints)
 
@@ -76,7 +73,7 @@ def check_fields(options: Any) -> None:
             check_option(field.name, getattr(options, field.name), annotations.get(field.name))
 
 
-def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def checked[**Arguments, Returned](function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """A decorator that checks a function's arguments against their annotations."""
     signature = inspect.signature(function)
 

@@ -61,20 +61,13 @@ def synchronize(device: torch.device) -> None:
 def full_float32() -> Iterator[None]:
     """A block in which float32 is not quietly computed as TF32 or bf16."""
     backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):  # once a caller has set this, reading the older flags raises
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        switches += [backends.mkldnn.matmul, backends.mkldnn.conv]
-        name = "fp32_precision"
-        exact: Any = "ieee"
-    else:
-        switches = [backends.cuda.matmul, backends.cudnn]
-        name = "allow_tf32"
-        exact = False
-    previous = [getattr(switch, name) for switch in switches]
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    switches += [backends.mkldnn.matmul, backends.mkldnn.conv]
+    previous = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
-            setattr(switch, name, exact)
+            switch.fp32_precision = "ieee"
         yield
     finally:
         for switch, value in zip(switches, previous, strict=True):
-            setattr(switch, name, value)
+            switch.fp32_precision = value

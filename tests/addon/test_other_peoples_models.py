@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from ams_addon import AMS, StageTeacherBank, UserError
-from support import Net, digits, nudge, same_state
+from support import Net, digits, needs_torchscript, nudge, same_state
 
 X, Y = digits(12)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -160,6 +160,10 @@ def test_wrappers_are_looked_through():
     assert_frozen_teacher(torch.compile(nn.DataParallel(model), backend="eager"), student=model)
     model.compile(backend="eager")
     assert_frozen_teacher(model)
+
+
+@needs_torchscript
+def test_torchscript_teaches():
     assert_frozen_teacher(torch.jit.script(Net()))
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ams_addon import AMS, StageTeacherBank, UserError
-from support import Net, digits, nudge
+from support import Net, digits, needs_torchscript, nudge
 
 X, Y = digits(12)
 
@@ -42,7 +42,11 @@ class AlwaysDropsOut(Net):
     [
         (NormalisesInPlace, "in place"),
         (AlwaysDropsOut, "random even in eval mode"),
-        (lambda: torch.jit.trace(Net(dropout=0.5), X, check_trace=False), "random even in eval mode"),
+        pytest.param(
+            lambda: torch.jit.trace(Net(dropout=0.5), X, check_trace=False),
+            "random even in eval mode",
+            marks=needs_torchscript,
+        ),
         (lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), "lazy"),
     ],
 )

@@ -92,7 +92,6 @@ def test_an_image_broken_only_by_rounding_is_attacked_again():
     assert evaluator.result.accuracy == {"clean": 1, "descent": 0}
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs a newer torch")
 @pytest.mark.filterwarnings("ignore:Robust accuracy")
 def test_the_callers_choice_of_tf32_is_accepted_and_kept(net):
     matmul = torch.backends.cuda.matmul

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from art.utils import check_and_transform_label_format
 from torch import Tensor, nn
@@ -20,13 +20,11 @@ from ams_addon.contract.options import Count, NonNegative, checked
 from ams_addon.plugin import default_interval
 from ams_addon.runtime.hardware import half_precision
 
-ARTTrainer = TypeVar("ARTTrainer")
-
 _FIT_METHODS = ("fit", "fit_generator")
 
 
 @checked
-def with_ams(
+def with_ams[ARTTrainer](
     trainer: ARTTrainer, weight: NonNegative = 0.5, interval: Count | None = None, *, fast: bool = False, **options: Any
 ) -> ARTTrainer:
     """Add AMS to an ART trainer, and return the same trainer. `trainer.ams` is its `AMS`.
@@ -52,7 +50,7 @@ def with_ams(
     return trainer
 
 
-def without_ams(trainer: ARTTrainer) -> ARTTrainer:
+def without_ams[ARTTrainer](trainer: ARTTrainer) -> ARTTrainer:
     """Undo `with_ams`, and return the same trainer."""
     if "ams" not in vars(trainer):
         raise UserError("This trainer has no AMS to remove.")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,7 +21,6 @@ from ams_addon.storage.digest import digest, sample_ids, short_id
 from ams_addon.storage.files import load_tensors, save_tensors
 
 logger = logging.getLogger("ams")
-Item = TypeVar("Item")
 
 SUFFIXES = (
     *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".avif", ".webp", ".bmp", ".gif"),
@@ -202,7 +200,7 @@ def _file_ids(paths: Sequence[str], *, threaded: bool = False) -> np.ndarray:
     return np.array(_map(lambda path: short_id(Path(path).read_bytes()), paths, threaded=threaded), np.int64)
 
 
-def _map(work: Callable[[str], Item], paths: Sequence[str], *, threaded: bool) -> list[Item]:
+def _map[Item](work: Callable[[str], Item], paths: Sequence[str], *, threaded: bool) -> list[Item]:
     workers = min(os.cpu_count() or 1, 16) if threaded else 1
     share = max(1, -(-len(paths) // workers))
     with ThreadPoolExecutor(workers) as threads:

@@ -4,13 +4,10 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
 
 import torch
 
 from ams_addon.isolation import host_random_state
-
-Output = TypeVar("Output")
 
 _FAILED_GRAPHS: list[torch.cuda.CUDAGraph] = []  # up to torch 2.11 the allocators keep pointers to these
 
@@ -27,7 +24,7 @@ class CudaRecorder:
         """All graphs so far have been dropped, and their memory with them."""
         self._pool = torch.cuda.graph_pool_handle()
 
-    def warm_up(self, work: Callable[[], Output]) -> Output:
+    def warm_up[Output](self, work: Callable[[], Output]) -> Output:
         """Run `work` eagerly on the stream that the capture will use."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
@@ -54,7 +51,7 @@ class CudaRecorder:
         if host_random_state() != random_state:
             found.append("random numbers are drawn on the CPU, and a graph would repeat them.")
 
-    def capture(self, work: Callable[[], Output]) -> tuple[Output, Callable[[], None]]:
+    def capture[Output](self, work: Callable[[], Output]) -> tuple[Output, Callable[[], None]]:
         """Record `work` without running it. Returns its output, and the function that fills that output in."""
         graph = torch.cuda.CUDAGraph()
         try:
@@ -72,10 +69,8 @@ class CudaRecorder:
 
     def _leave_capture_state(self) -> None:
         """Up to torch 2.11, the allocator and the random generator believe that a failed capture goes on."""
-        core: Any = torch._C
-        stop_allocating = getattr(core, "_cuda_endAllocateToPool", None) or core._cuda_endAllocateCurrentStreamToPool
         with suppress(RuntimeError):  # it had stopped
-            stop_allocating(torch.cuda.current_device(), self._pool)
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
         with _without_garbage_collection(), torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             torch.zeros(1, device=self._device)  # the end of any sound capture resets the generator
 

@@ -47,7 +47,7 @@ def measure(
         published = "cifar10" if evaluation.fingerprint == CIFAR10_TEST_FINGERPRINT else images.published
         result = Result("given", "", published, evaluation)
         if request.curves:
-            rows = np.unique(np.linspace(0, len(y) - 1, _CURVE_IMAGES).astype(int))
+            rows = np.unique(np.linspace(0, len(y) - 1, _CURVE_IMAGES).astype(int)).tolist()
             sample = (x[rows], y[rows])
             low, high = threat.bounds
             radii = [factor * threat.eps for factor in _CURVE_RADII]

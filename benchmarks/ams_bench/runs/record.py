@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -20,7 +20,6 @@ from ams_bench.recipes.schema import Config
 RUN_VERSION = 2
 TRAINING_IMAGES = "images or labels"
 
-Record = TypeVar("Record")
 
 _adapter: Any = cache(TypeAdapter)
 
@@ -92,7 +91,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_file(path, json.dumps({"version": RUN_VERSION, **content}) + "\n")
 
 
-def from_json(kind: type[Record], content: Any, path: Path) -> Record:
+def from_json[Record](kind: type[Record], content: Any, path: Path) -> Record:
     """A typed record from plain values that were read from `path`."""
     try:
         return _adapter(kind).validate_python(content)
