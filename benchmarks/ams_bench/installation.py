@@ -55,10 +55,10 @@ def faults() -> Iterator[Fault]:
         yield Fault(description, 'pip install "huggingface_hub<2"')
     if _version("robustbench"):
         yield from _robustbench_faults()
-    try:
-        importlib.import_module("torchvision")
-    except (ImportError, RuntimeError, AttributeError) as error:
+    if error := _import_error("torchvision"):
         yield Fault(f"torchvision does not import ({error}).", "pip install --upgrade torch torchvision")
+    elif timm and (error := _import_error("timm")):
+        yield Fault(f"timm {timm} does not import ({error}).", "pip install --upgrade timm")
 
 
 def advice() -> Iterator[str]:
@@ -86,6 +86,15 @@ def _robustbench_faults() -> Iterator[Fault]:
         yield Fault("Installing or removing torchattacks has overwritten the robustbench package.", OVERWRITTEN_CURE)
     if importlib.util.find_spec("pkg_resources") is None:
         yield Fault("robustbench imports pkg_resources, which setuptools 82 removed.", 'pip install "setuptools<82"')
+
+
+def _import_error(name: str) -> Exception | None:
+    """What importing the package raises, as it does beside a torch that it was not made for."""
+    try:
+        importlib.import_module(name)
+    except (ImportError, RuntimeError, AttributeError) as error:
+        return error
+    return None
 
 
 def _version(name: str) -> Version | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ams_adapters.cache import cache_folder
 from ams_adapters.extras import MissingExtraError, needs_extra
-from ams_addon.contract.errors import UserError, unknown
+from ams_addon.contract.errors import UserError, first_line, unknown
 from ams_addon.storage.digest import digest
 
 OVERWRITTEN_CURE = "pip install --force-reinstall --no-deps robustbench==1.1.1"
@@ -75,4 +75,6 @@ def load_zoo_model(name: str, dataset: str = "cifar10", norm: str = "Linf", fold
         with FileLock(cache_folder("locks") / digest(str(path.resolve()))):  # another rank may be downloading it
             return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        if not path.exists():
+            raise UserError(f"RobustBench cannot load {name}: {first_line(error)}") from error
         raise UserError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error
