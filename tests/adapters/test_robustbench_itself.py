@@ -92,11 +92,6 @@ def test_a_zoo_name_is_evaluated_from_a_local_file(tmp_path, monkeypatch):
         load_zoo_model("Addepalli2022Eficient_RN18")
 
 
-def test_a_zoo_model_that_its_release_cannot_build_is_not_blamed_on_a_file(tmp_path):
-    with pytest.raises(UserError, match=r"cannot load Debenedetti2022Light_XCiT-S12: .*Unknown model"):
-        load_zoo_model("Debenedetti2022Light_XCiT-S12", folder=tmp_path)
-
-
 def test_two_who_want_a_zoo_model_download_it_once(robustbench, tmp_path, monkeypatch):
     downloads = []
 

@@ -75,6 +75,5 @@ def load_zoo_model(name: str, dataset: str = "cifar10", norm: str = "Linf", fold
         with FileLock(cache_folder("locks") / digest(str(path.resolve()))):  # another rank may be downloading it
             return robustbench.load_model(name, model_dir=str(folder), dataset=dataset, threat_model=norm)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
-        if not path.exists():
-            raise UserError(f"RobustBench cannot load {name}: {first_line(error)}") from error
-        raise UserError(f"{path} is not that model's weights (a saved web page?). Delete or replace it.") from error
+        cure = f"If {path} is a saved web page or a partial download, delete it."
+        raise UserError(f"RobustBench cannot load {name}: {first_line(error)} {cure}") from error
