@@ -139,6 +139,12 @@ def test_a_model_of_ones_own_learns_those_images(ams):
     assert follow("models.md", ams)[-1].split()[4] == "fox"
 
 
+def test_from_a_sweep_of_timm_models_to_a_package_that_loads_alone(ams):
+    swept, checked = follow("walkthrough-sweep.md", ams, shrink=" --data DATA --set image_size=16 --images 20")
+    assert "held-out pgd20" in swept and "timm/test_byobnet" in swept
+    assert "The package loads without ams-addon" in checked
+
+
 def test_yaml_blocks_are_recipes(tmp_path):
     for _, text in blocks("yaml"):
         (tmp_path / "recipe.yaml").write_text(text)

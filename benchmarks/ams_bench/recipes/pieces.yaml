@@ -91,7 +91,7 @@ methods:
     with:
       cifar10: {generated: {augment: false}}
 
-  best:  # aims at the highest AutoAttack accuracy for a ResNet-18; not yet run at full scale
+  best:  # for the most robustness in a ResNet-18; its accuracy is not measured
     method: trades
     model: preactresnet18-swish
     attack: {start: gaussian}
@@ -102,7 +102,7 @@ methods:
     averaging: {decay: 0.999}
     ams: {averaged: true, max_teachers: 3}
 
-  quick:  # aims at five minutes on an H100; not yet run at full scale
+  quick:  # for minutes on a GPU; its accuracy is not measured
     method: trades
     model: preactresnet18-swish
     epochs: 40

@@ -5,6 +5,7 @@ from pathlib import Path
 from ams_bench.commands.options import Out, resumable
 
 _RUNS = {"undefended": "digits-standard", "without-ams": "digits-pgd", "with-ams": "digits-pgd-ams"}
+_SHORTCUTS = ["attack.steps=5", "validate_every=2"]  # to end within two minutes on a slow CPU
 
 
 def command(out: Out = Path("runs/demo")) -> None:
@@ -19,6 +20,6 @@ def command(out: Out = Path("runs/demo")) -> None:
     check_report_path(out / "report.html")
     with resumable():
         for name, recipe in _RUNS.items():
-            run = train(configure(read_recipe(recipe), out / name), out / name)
-            evaluate_run(run, EvaluationRequest(attacks=("pgd20", "cw20", "fast")))
+            run = train(configure(read_recipe(recipe, _SHORTCUTS), out / name), out / name)
+            evaluate_run(run, EvaluationRequest(attacks=("pgd20", "fast")))
     show_report([out / name for name in _RUNS], out / "report.html", against=out / "undefended")
