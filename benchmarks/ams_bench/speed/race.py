@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ams_adapters.networks import ModelSpec
 from ams_addon.isolation import forked_randomness
 from ams_addon.runtime.acceleration import STEPS_THAT_REPAY_A_GRAPH
-from ams_addon.runtime.hardware import synchronize
+from ams_addon.runtime.hardware import has_fast_bf16, synchronize
 from ams_bench.output.progress import ProgressBar
 from ams_bench.output.tables import Cell
 
@@ -111,6 +111,13 @@ class Speedup:
             notes.append(f"peak {ours.peak_bytes / 2**20:.0f} against {theirs.peak_bytes / 2**20:.0f} MiB")
         compared = [1000 * theirs.seconds, theirs.seconds / ours.seconds] if theirs else [None, None]
         return [self.name, 1000 * ours.seconds, self.against, *compared, "; ".join(filter(None, notes))]
+
+
+def usual_batch_size(device: torch.device) -> int:
+    """The largest with which the default suites end in about three minutes."""
+    if device.type == "cuda":
+        return 128
+    return 32 if has_fast_bf16(device) else 16
 
 
 def timed(work: Work, device: torch.device) -> Timing:

@@ -18,7 +18,9 @@ _USUAL_RACERS = ("cifar10-sprint epochs=1", "cifar10-sprint epochs=3", "cifar10-
 def command(
     suite: Suites = "step,ams,loop,art,teachers",
     model: str = "preactresnet18",
-    batch_size: Annotated[int | None, Option(min=2, help="By default 128 on a GPU and 32 on a CPU.")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=2, help="By default 128 on a GPU; else 32, or 16 without bf16.")
+    ] = None,
     image_size: Annotated[int, Option(min=8)] = 32,
     rounds: Rounds = None,
     run: Annotated[Path | None, Option(help="For `attacks`: a run to attack, instead of a model of digits.")] = None,
@@ -34,7 +36,7 @@ def command(
     from ams_bench.devices import start_device
     from ams_bench.output.tables import check_table_path
     from ams_bench.speed import recipes, suites
-    from ams_bench.speed.race import Workload
+    from ams_bench.speed.race import Workload, usual_batch_size
 
     names = words(suite)
     suites.check_names(names)
@@ -54,10 +56,8 @@ def command(
         points = recipes.race_recipes(racer or _USUAL_RACERS, recipes.Course(device, data, judge, images or 1000))
         table = recipes.race_table(points, judge)
     else:
-        usual_batch = 128 if device.type == "cuda" else 32
-        table = suites.run_suites(
-            names, Workload(device, model, batch_size or usual_batch, image_size, rounds, run, images)
-        )
+        workload = Workload(device, model, batch_size or usual_batch_size(device), image_size, rounds, run, images)
+        table = suites.run_suites(names, workload)
     print(f"\n{table.plain()}")
     if out:
         table.save(out)
